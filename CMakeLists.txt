@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.22)
+project(Lathe VERSION 0.1.0 LANGUAGES C CXX)
+
+option(LATHE_CUDA "Build the CUDA device where nvcc is found" ON)
+option(LATHE_TESTS "Build the tests" ON)
+set(LATHE_TOOLS "${PROJECT_SOURCE_DIR}/.tools" CACHE PATH "Where scripts/setup puts what it downloads")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+# Graph building is not hot, and compiles in half the time this way. Kernels raise it to -O3.
+string(REPLACE "-O3" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(LATHE_PLUGIN_DIRECTORY "${PROJECT_BINARY_DIR}/lib/lathe") # the program looks in ../lib/lathe
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+include(sdk/cmake/LathePlugin.cmake)
+if(LATHE_CUDA)
+  lathe_enable_cuda()
+endif()
+if(NOT CMAKE_CUDA_COMPILER_LOADED)
+  message(STATUS "Building without CUDA: Lathe will train on the CPU alone")
+endif()
+
+find_package(nlohmann_json REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
+
+add_subdirectory(host)
+add_subdirectory(plugins)
+if(LATHE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

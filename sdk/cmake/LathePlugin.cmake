@@ -1,0 +1,91 @@
+# lathe_add_plugin(NAME [SOURCES ...] [KERNELS ...] [CUDA ...] [LIBRARIES ...] [CUDA_LIBRARIES ...] [DIRECTORY dir])
+#
+# Builds NAME.so from SOURCES and KERNELS. Where CUDA is enabled it also builds NAME-cuda.so from KERNELS and CUDA, so
+# that the first still loads on a machine without CUDA. KERNELS are the files that use lathe/kernel.hpp.
+include_guard(GLOBAL)
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# The two math flags change no result; without them, comparisons and roundings do not vectorise.
+set(LATHE_KERNEL_OPTIONS -O3 -fno-trapping-math -fno-math-errno -Wno-psabi CACHE INTERNAL "")
+
+if(NOT TARGET lathe::sdk)
+  add_library(lathe::sdk INTERFACE IMPORTED GLOBAL)
+  get_filename_component(lathe_include "${CMAKE_CURRENT_LIST_DIR}/../include" ABSOLUTE)
+  set_target_properties(lathe::sdk PROPERTIES INTERFACE_INCLUDE_DIRECTORIES "${lathe_include}" IMPORTED_NO_SYSTEM ON)
+  target_compile_features(lathe::sdk INTERFACE cxx_std_20)
+endif()
+
+# Turns CUDA on if nvcc is there. A macro, because a language must be enabled at the top level.
+macro(lathe_enable_cuda)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+      set(CMAKE_CUDA_ARCHITECTURES 80 90 CACHE STRING "The GPU architectures to compile for")
+    endif()
+    enable_language(CUDA)
+    find_package(CUDAToolkit REQUIRED)
+    if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION) # CMake learnt this flag in 3.25.2
+      set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+      set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+    endif()
+  endif()
+endmacro()
+
+# A library that exports the entry point and nothing else.
+function(lathe_add_module target directory)
+  add_library(${target} MODULE ${ARGN})
+  target_link_libraries(${target} PRIVATE lathe::sdk)
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map"
+                      "LINKER:--as-needed")
+  set_target_properties(${target} PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
+                                             VISIBILITY_INLINES_HIDDEN ON LIBRARY_OUTPUT_DIRECTORY "${directory}")
+endfunction()
+
+# A file that only includes `source`, so that one directory can compile it a second time in another language.
+function(lathe_wrap_sources result target extension)
+  set(wrappers "")
+  foreach(source IN LISTS ARGN)
+    get_filename_component(stem "${source}" NAME_WE)
+    set(wrapper "${CMAKE_CURRENT_BINARY_DIR}/${target}/${stem}.${extension}")
+    file(CONFIGURE OUTPUT "${wrapper}" CONTENT "#include \"@source@\"\n" @ONLY)
+    list(APPEND wrappers "${wrapper}")
+  endforeach()
+  set(${result} "${wrappers}" PARENT_SCOPE)
+endfunction()
+
+function(lathe_add_plugin name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" DIRECTORY "SOURCES;KERNELS;CUDA;LIBRARIES;CUDA_LIBRARIES")
+  if(arg_UNPARSED_ARGUMENTS)
+    message(FATAL_ERROR "lathe_add_plugin: put ${arg_UNPARSED_ARGUMENTS} after SOURCES, KERNELS or CUDA")
+  endif()
+  if(NOT arg_DIRECTORY)
+    set(arg_DIRECTORY "${CMAKE_BINARY_DIR}/plugins")
+  endif()
+
+  if(arg_SOURCES OR arg_KERNELS)
+    lathe_add_module(${name} "${arg_DIRECTORY}" ${arg_SOURCES} ${arg_KERNELS})
+    target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX ${arg_LIBRARIES})
+  endif()
+
+  set(kernels "")
+  foreach(source IN LISTS arg_KERNELS)
+    get_filename_component(source "${source}" ABSOLUTE)
+    list(APPEND kernels "${source}")
+  endforeach()
+  if(kernels)
+    set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS "${LATHE_KERNEL_OPTIONS}")
+    set_target_properties(${name} PROPERTIES LATHE_KERNELS "${kernels}")
+    set_property(GLOBAL APPEND PROPERTY LATHE_PLUGINS_WITH_KERNELS ${name})
+  endif()
+
+  if(CMAKE_CUDA_COMPILER_LOADED AND (kernels OR arg_CUDA))
+    lathe_wrap_sources(wrappers ${name}-cuda cu ${kernels})
+    lathe_add_module(${name}-cuda "${arg_DIRECTORY}" ${wrappers} ${arg_CUDA})
+    target_compile_definitions(${name}-cuda PRIVATE LATHE_CUDA)
+    target_compile_options(${name}-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda;--expt-relaxed-constexpr>")
+    target_link_libraries(${name}-cuda PRIVATE CUDA::cudart ${arg_CUDA_LIBRARIES})
+    set_target_properties(${name}-cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Shared)
+  endif()
+endfunction()

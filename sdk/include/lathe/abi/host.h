@@ -1,0 +1,74 @@
+/* What the host offers to plugins. Functions that take a handle run on the thread that received it. */
+#ifndef LATHE_ABI_HOST_H
+#define LATHE_ABI_HOST_H
+
+#include "values.h"
+
+typedef struct LatheOptions LatheOptions; /* one TOML table; valid as long as the instance that it configured */
+typedef struct LatheGraph LatheGraph;     /* valid during the call that received it */
+typedef struct LatheRun LatheRun;         /* valid during the call that received it */
+
+/* LATHE_LOG_STATUS is a line that the next message overwrites; it reaches the terminal alone. */
+enum { LATHE_LOG_STATUS = 0, LATHE_LOG_INFO = 1, LATHE_LOG_WARNING = 2 };
+
+enum {
+    LATHE_OPTION_INCIDENTAL = 1, /* changes no number, so it is not part of a run's identity */
+    LATHE_OPTION_PATH = 2        /* files or globs, relative to the file that names them; also incidental */
+};
+
+/* Parameters are trained and checkpointed, state is checkpointed, buffers are neither. */
+enum { LATHE_PARAMETER = 0, LATHE_STATE = 1, LATHE_BUFFER = 2 };
+
+enum { LATHE_EACH_MICRO_BATCH = 0, LATHE_EACH_UPDATE = 1 };
+
+typedef struct LatheHost {
+    uint32_t size; /* to the end of the last field */
+
+    /* Any thread. `fail` stores a message for this thread and returns `status`; `error` reads it. */
+    LatheStatus (*fail)(LatheStatus status, const char* message);
+    const char* (*error)(void);
+    LatheStatus (*log)(int32_t level, const char* text, int64_t length);
+
+    /* Declares an option of the fallback's type, and puts its value under `key`. */
+    LatheStatus (*option)(LatheOptions*, const char* key, LatheValue fallback, const char* help, int32_t flags,
+                          LatheSink value);
+    /* Always fails, with a message that adds the option's file, line and value to `reason`. */
+    LatheStatus (*reject)(LatheOptions*, const char* key, const char* reason);
+
+    /* Building a graph. */
+    LatheStatus (*settings)(LatheGraph*, LatheSink settings);
+    LatheStatus (*type_of)(LatheGraph*, LatheTensor, LatheType* type);
+    /* Appends a node, or its op's composed form, and puts "outputs". */
+    LatheStatus (*emit)(LatheGraph*, const char* op, const LatheTensor* inputs, int64_t count, LatheRecord attributes,
+                        LatheSink result);
+    /* A tensor that outlives the step. It starts as `initial`; optimizers read its `role`. */
+    LatheStatus (*variable)(LatheGraph*, const char* name, int32_t storage, const char* role, LatheTensor initial,
+                            LatheTensor* variable);
+    /* Overwrites a variable once all of the phase has read it. Evaluation and inspection write nothing. */
+    LatheStatus (*assign)(LatheGraph*, LatheTensor variable, LatheTensor value, int32_t phase);
+    /* Names *tensor for inspection, or swaps it for what a test has bound to that name. */
+    LatheStatus (*name)(LatheGraph*, const char* name, LatheTensor* tensor);
+    LatheStatus (*find)(LatheGraph*, const char* name, LatheTensor* tensor);
+    /* Regions nest. A backward scheme receives both records. */
+    LatheStatus (*begin_region)(LatheGraph*, const char* kind, const char* name, LatheRecord inputs);
+    LatheStatus (*end_region)(LatheGraph*, LatheRecord outputs);
+    /* Calls the builder that the experiment gives `layer` for `slot`. Without one it puts nothing. */
+    LatheStatus (*call_slot)(LatheGraph*, const char* layer, const char* slot, LatheRecord request, LatheSink result);
+    /* Records a path that was taken, once however often it is said, in the run and its log. */
+    LatheStatus (*note)(LatheGraph*, const char* text);
+
+    /* Reading and rewriting a graph. Nodes are numbered in the order of their creation. */
+    LatheStatus (*nodes)(LatheGraph*, const char* op, LatheSink result); /* "nodes" */
+    /* "op", "inputs", "outputs" and "position"; nothing once the node is gone. */
+    LatheStatus (*node)(LatheGraph*, int64_t node, LatheSink result, LatheSink attributes);
+    /* "producer" (-1 for none), "users", and "kept" where the tensor is assigned to a variable. */
+    LatheStatus (*edges)(LatheGraph*, LatheTensor, LatheSink result);
+    /* Nodes emitted from now on run as near to `node` as their inputs allow. */
+    LatheStatus (*place)(LatheGraph*, int64_t node);
+    LatheStatus (*replace)(LatheGraph*, LatheTensor old, LatheTensor replacement);
+
+    /* Runs the model on one sample, given as INTS or FLOATS by field name, and puts `output` as FLOATS. */
+    LatheStatus (*forward)(LatheRun*, LatheRecord sample, const char* output, LatheSink result);
+} LatheHost;
+
+#endif

@@ -1,0 +1,101 @@
+// Operands of matrix products, and how layers and backward schemes have them quantized.
+#pragma once
+
+#include <lathe/ops.hpp>
+
+namespace lathe {
+
+// A matrix that stands for values x scale x factor. A gradient of `values` is with respect to that product.
+struct Operand {
+    Tensor values;
+    Tensor scale;  // a scalar on the device; only FP8 values have one
+    double factor = 1;
+    bool along_columns = false;  // a product sums over its rows instead of its last axis
+    std::string basis;           // the rotation of the summed axis; empty for none
+
+    // The same values, to be summed over the other axis, which no rotation has touched.
+    Operand turned() const { return {values, scale, factor, !along_columns, {}}; }
+
+    Operand as(DType dtype) const { return {cast(values, dtype, scale), {}, factor, along_columns, basis}; }
+
+    Record record(const std::string& key) const {
+        return {{key, values},
+                {key + ".scale", scale},
+                {key + ".factor", factor},
+                {key + ".along_columns", along_columns},
+                {key + ".basis", basis}};
+    }
+
+    static Operand from(const Record& record, const std::string& key) {
+        return {record.get<Tensor>(key), record.get(key + ".scale", Tensor()), record.get(key + ".factor", 1.0),
+                record.get(key + ".along_columns", false), record.get(key + ".basis", std::string())};
+    }
+};
+
+// Sums over each operand's own axis: [rows of a, rows of b] when both run along their last axis.
+inline Tensor product(const std::string& layer, Operand a, Operand b, DType dtype) {
+    const auto describe = [](const Operand& operand) { return operand.basis.empty() ? "unrotated" : operand.basis; };
+    require(a.basis == b.basis, layer, ": the operands of a product are in different bases (", describe(a), " and ",
+            describe(b), "); a rotation cancels only when both operands share it");
+    if (!is_fp8(a.values.dtype()) || !is_fp8(b.values.dtype())) {
+        a = a.as(compute_dtype());
+        b = b.as(compute_dtype());
+    }
+    return matmul(a.values, b.values,
+                  {.transpose_a = a.along_columns,
+                   .transpose_b = !b.along_columns,
+                   .a_factor = a.factor,
+                   .b_factor = b.factor,
+                   .a_scale = a.scale,
+                   .b_scale = b.scale,
+                   .dtype = dtype});
+}
+
+// What a quantizer is asked for.
+struct QuantizeRequest {
+    std::string layer;
+    std::string name;  // of this use; it keys the draws
+    std::string role;  // what x holds: "weight", "activation" or "gradient"
+    Operand x;
+    bool rows = true;      // wanted: x, quantized along its last axis
+    bool columns = false;  // wanted: x, quantized along its rows
+    bool redraw = false;   // take the rotation that the layer draws for this backward pass
+
+    Record record() const {
+        return x.record("x").merge({{"layer", layer},
+                                    {"name", name},
+                                    {"role", role},
+                                    {"rows", rows},
+                                    {"columns", columns},
+                                    {"redraw", redraw}});
+    }
+
+    static QuantizeRequest from(const Record& record) {
+        return {record.get<std::string>("layer"), record.get<std::string>("name"), record.get<std::string>("role"),
+                Operand::from(record, "x"),       record.get<bool>("rows"),        record.get<bool>("columns"),
+                record.get<bool>("redraw")};
+    }
+};
+
+struct Quantized {
+    Operand rows;
+    Operand columns;
+
+    Record record() const { return rows.record("rows").merge(columns.record("columns")); }
+
+    static Quantized unchanged(const Operand& x) {
+        const Operand plain = x.as(compute_dtype());
+        return {plain, plain.turned()};
+    }
+};
+
+// Applies the quantizer that the experiment gives the layer for `slot`, if any.
+inline Quantized quantize(const char* slot, const QuantizeRequest& request) {
+    Record result;
+    detail::check(
+        detail::host->call_slot(detail::graph(), request.layer.c_str(), slot, *Lent(request.record()), result.sink()));
+    if (result.empty()) return Quantized::unchanged(request.x);
+    return {Operand::from(result, "rows"), Operand::from(result, "columns")};
+}
+
+}  // namespace lathe

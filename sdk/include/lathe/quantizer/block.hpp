@@ -1,0 +1,131 @@
+// What the author of a block quantizer works with.
+#pragma once
+
+#include <bit>
+#include <lathe/quantizer/span.hpp>
+#include <lathe/random.hpp>
+
+namespace lathe {
+
+struct BlockFormat {
+    FloatFormat element;
+    FloatFormat scale;  // e8m0 promises powers of two, which lets FP8 tensor cores carry E2M1 elements
+    int block;          // values under one scale: a divisor of 32
+};
+
+// One block. Its length is a constant wherever the kernel inlines it.
+template <class T>
+struct Span {
+    T* data;
+    int size;
+
+    LATHE_HOST_DEVICE T& operator[](int index) const { return data[index]; }
+};
+
+// The draws of one block: the same on any device and thread count, and after a resume.
+struct Rng {
+    const float* draws;
+
+    LATHE_HOST_DEVICE float uniform(int index) const { return draws[index]; }
+};
+
+// Of term(x[i]) over a block, in a fixed order.
+template <class Term>
+LATHE_HOST_DEVICE float sum_of(Span<const float> x, Term term) {
+    return sum(make_pack<span>([&](int i) { return i < x.size ? term(x[i]) : 0.F; }));
+}
+
+LATHE_HOST_DEVICE inline float absmax(Span<const float> x) {
+    return max(make_pack<span>([&](int i) { return i < x.size ? fabsf(x[i]) : 0.F; }));
+}
+
+// A quantizer that has a member `rotation` sees z = x D H instead of x, and leaves its result in that basis.
+struct Rotation {
+    enum class Redraw { none, signs, orthogonal };
+
+    int size = 1;
+    Redraw redraw = Redraw::none;
+
+    Rotation() = default;
+    Rotation(Options& options, int default_size) {
+        const int64_t wanted = options.count("hadamard_dim", default_size, "Values that are rotated together");
+        if (!std::has_single_bit(static_cast<uint64_t>(wanted)) || wanted > 1024) {
+            options.reject("hadamard_dim", "must be a power of two, at most 1024");
+        }
+        size = static_cast<int>(wanted);
+        const std::string choice =
+            options.choice("rerotate", {"none", "signs", "O32"}, "What each backward pass of a layer draws anew");
+        redraw = choice == "none" ? Redraw::none : choice == "signs" ? Redraw::signs : Redraw::orthogonal;
+    }
+};
+
+// The draws that round the spans of one operand. On activations they follow the sample, not the micro-batch.
+class RoundingDraws {
+public:
+    RoundingDraws(const Record& attributes, bool along_columns, int64_t columns)
+        : name_(hash_name(attributes.get<std::string>("name") + (along_columns ? ".columns" : ".rows"))),
+          rows_per_sample_(attributes.get<int64_t>("rows_per_sample")),
+          columns_(columns),
+          along_columns_(along_columns) {}
+
+    // For the span that starts at (row, column) of the unquantized matrix. Each value gets 16 bits.
+    LATHE_HOST_DEVICE Pack<span> at(const Clock& clock, int64_t row, int64_t column) const {
+        const Draws draws(name_, clock.seed, clock.step, rows_per_sample_ > 0 ? 0 : clock.micro_batch);
+        const auto global_row = static_cast<uint64_t>(row + clock.first_sample * rows_per_sample_);
+        const uint64_t index =
+            along_columns_ ? global_row / span * columns_ + column : (global_row * columns_ + column) / span;
+        uint32_t bits[span / 2];
+        LATHE_UNROLL
+        for (int call = 0; call < 4; ++call) {
+            const Words words = draws.words(4 * index + call);
+            bits[call] = words.a;
+            bits[call + 4] = words.b;
+            bits[call + 8] = words.c;
+            bits[call + 12] = words.d;
+        }
+        // The bits become the top of a mantissa in [1, 2), with half a step added.
+        Pack<span> uniform;
+        LATHE_LANES
+        for (int i = 0; i < span / 2; ++i) {
+            uniform[i] = from_bits(0x3F800040U | ((bits[i] << 7U) & 0x007FFF80U)) - 1;
+            uniform[i + span / 2] = from_bits(0x3F800040U | ((bits[i] >> 9U) & 0x007FFF80U)) - 1;
+        }
+        return uniform;
+    }
+
+private:
+    uint64_t name_;
+    int64_t rows_per_sample_;  // 0 for weights
+    int64_t columns_;
+    bool along_columns_;
+};
+
+namespace detail {
+
+template <class Q>
+concept TakesDraws = requires(const Q& quantizer, Span<const float> x, Rng rng) {
+    quantizer.quantize(x, {nullptr, 0}, rng);
+};
+
+template <class Q>
+concept HasMask = requires(const Q& quantizer) {
+    quantizer.passes(0.F, 0.F, 0.F);
+};
+
+// The operands and results of a quantizer's op.
+enum QuantizeInput { x_input, x_scale_input, signs_input, clock_input, draws_input, carrier_scale_input };
+enum QuantizeOutput { rows_output, mask_output, columns_output };
+
+// The quantizer's own options travel to its kernel as attributes with this prefix.
+inline constexpr std::string_view option_prefix = "option.";
+
+inline Record options_among(const Record& attributes) {
+    Record options;
+    for (const auto& [key, value] : attributes) {
+        if (key.starts_with(option_prefix)) options.set(key.substr(option_prefix.size()), value);
+    }
+    return options;
+}
+
+}  // namespace detail
+}  // namespace lathe

@@ -1,0 +1,172 @@
+// The one kernel behind every block quantizer. It reads its input once, rotates, rounds, and writes the operand along
+// the rows, along the columns or both.
+#pragma once
+
+#include <lathe/kernel.hpp>
+#include <lathe/quantizer/block.hpp>
+
+namespace lathe::detail {
+
+template <class Q>
+struct SpanQuantizer {
+    using Element = Minifloat<Q::format.element.exponent_bits, Q::format.element.mantissa_bits,
+                              static_cast<int>(Q::format.element.max)>;
+    static constexpr int block = Q::format.block;
+
+    Q quantizer;
+    Array x, x_scale, signs, clock, given_draws, carrier_scale;
+    Array rows, mask, columns;
+    RoundingDraws row_draws, column_draws;
+    int rotation;
+    float gain;  // x's factor over sqrt(rotation)
+
+    LATHE_DEVICE void write_along_row(const Pack<span>& values, int64_t row, int64_t column) const {
+        const int64_t offset = row * x.columns + column;
+        const Pack<span> draws = given_draws ? load_whole<span>(given_draws, offset) : draw(row_draws, row, column);
+        uint32_t passing = 0;
+        store_whole(rows, offset, rounded(values, draws, passing));
+        if constexpr (HasMask<Q>) mask.as<uint32_t>()[offset / span] = passing;
+    }
+
+    LATHE_DEVICE void write_along_column(const Pack<span>& values, int64_t row, int64_t column) const {
+        uint32_t unused = 0;
+        store_whole(columns, column * x.rows + row, rounded(values, draw(column_draws, row, column), unused));
+    }
+
+private:
+    LATHE_DEVICE Pack<span> draw(const RoundingDraws& source, int64_t row, int64_t column) const {
+        return clock ? source.at(*clock.as<Clock>(), row, column) : splat<span>(0);
+    }
+
+    LATHE_DEVICE Pack<span> rounded(Pack<span> z, const Pack<span>& draws, uint32_t& passing) const {
+        if (signs) z = z * repeated_signs(signs);
+        hadamard(z, rotation);
+        z = z * (gain * x_scale.value_or(1));
+        const float to_carrier = 1 / carrier_scale.value_or(1);
+        // NaN unless every input is finite. It joins the scale, so saturation cannot hide an overflow.
+        const float poison = sum(z * 0.F);
+        Pack<span> result;
+        LATHE_UNROLL
+        for (int first = 0; first < span; first += block) {
+            Element q[block];
+            const Span<const float> input{&z[first], block};
+            float scale = poison;
+            if constexpr (TakesDraws<Q>) {
+                scale += quantizer.quantize(input, {q, block}, Rng{&draws[first]});
+            } else {
+                scale += quantizer.quantize(input, {q, block});
+            }
+            LATHE_LANES
+            for (int i = 0; i < block; ++i) result[first + i] = q[i].value * (scale * to_carrier);
+            if constexpr (HasMask<Q>) {
+                LATHE_UNROLL
+                for (int i = 0; i < block; ++i) {
+                    passing |= quantizer.passes(input[i], q[i].value * scale, scale) ? lane_bit(first + i) : 0U;
+                }
+            }
+        }
+        return result;
+    }
+};
+
+#ifdef LATHE_CUDA
+
+inline constexpr int tile_rows = 128;
+inline constexpr int tile_columns = 64;
+inline constexpr int tile_threads = tile_rows * tile_columns / span;
+
+template <class Q>
+static __global__ void __launch_bounds__(tile_threads) quantize_rows_kernel(SpanQuantizer<Q> work) {
+    const int64_t offset = (int64_t{blockIdx.x} * tile_threads + threadIdx.x) * span;
+    if (offset >= work.x.size()) return;
+    const int64_t row = offset / work.x.columns;
+    work.write_along_row(load_whole<span>(work.x, offset), row, offset - row * work.x.columns);
+}
+
+// Each thread takes one span along a row, and then one along a column.
+template <class Q>
+static __global__ void __launch_bounds__(tile_threads) quantize_tile_kernel(SpanQuantizer<Q> work, int tiles_across) {
+    // One word of padding after each span keeps both directions free of bank conflicts.
+    __shared__ float tile[tile_rows][tile_columns / span][span + 1];
+    const int64_t first_row = int64_t{blockIdx.x / tiles_across} * tile_rows;
+    const int64_t first_column = int64_t{blockIdx.x % tiles_across} * tile_columns;
+    const int thread = static_cast<int>(threadIdx.x);
+
+    const int tile_row = thread / (tile_columns / span);
+    const int tile_span = thread % (tile_columns / span);
+    int64_t row = first_row + tile_row;
+    int64_t column = first_column + int64_t{tile_span} * span;
+    if (row < work.x.rows && column < work.x.columns) {
+        // Only an operand that is wanted along its columns alone can have rows that end within a span.
+        const int count = static_cast<int>(smaller<int64_t>(span, work.x.columns - column));
+        const Pack<span> values = load<span>(work.x, row * work.x.columns + column, count);
+        LATHE_UNROLL
+        for (int i = 0; i < span; ++i) tile[tile_row][tile_span][i] = values[i];
+        if (work.rows) work.write_along_row(values, row, column);
+    }
+    __syncthreads();
+
+    const int top = thread / tile_columns * span;
+    const int tile_column = thread % tile_columns;
+    row = first_row + top;
+    column = first_column + tile_column;
+    if (row >= work.x.rows || column >= work.x.columns) return;
+    const auto down = [&](int i) { return tile[top + i][tile_column / span][tile_column % span]; };
+    work.write_along_column(make_pack<span>(down), row, column);
+}
+
+template <class Q>
+void run_spans(const Call& call, const SpanQuantizer<Q>& work) {
+    if (!work.columns) {
+        const int64_t blocks = ceil_div(work.x.size(), int64_t{span} * tile_threads);
+        return cuda::launch(call, quantize_rows_kernel<Q>, blocks, tile_threads, work);
+    }
+    const int64_t across = ceil_div(work.x.columns, tile_columns);
+    cuda::launch(call, quantize_tile_kernel<Q>, ceil_div(work.x.rows, tile_rows) * across, tile_threads, work,
+                 static_cast<int>(across));
+}
+
+#else
+
+template <class Q>
+void run_spans(const Call& /*call*/, const SpanQuantizer<Q>& work) {
+    cpu::parallel(ceil_div(work.x.rows, span), [work](int64_t strip) {
+        const int64_t top = strip * span;
+        const int64_t height = smaller<int64_t>(span, work.x.rows - top);
+        for (int64_t left = 0; left < work.x.columns; left += span) {
+            const int width = static_cast<int>(smaller<int64_t>(span, work.x.columns - left));
+            alignas(64) float tile[span * span];
+            alignas(64) float transposed[span * span];
+            for (int64_t r = 0; r < height; ++r) {
+                const Pack<span> values = load<span>(work.x, (top + r) * work.x.columns + left, width);
+                store_whole({tile, f32}, r * span, values);
+                if (work.rows) work.write_along_row(values, top + r, left);
+            }
+            if (!work.columns) continue;
+            transpose_tile(tile, transposed);
+            for (int64_t c = 0; c < width; ++c) {
+                work.write_along_column(load_whole<span>({transposed, f32}, c * span), top, left + c);
+            }
+        }
+    });
+}
+
+#endif
+
+template <class Q>
+Launch prepare_quantizer(const Signature& signature) {
+    Options options(options_among(signature.attributes));
+    return [quantizer = construct<Q>(options)](const Call& call) {
+        const Array x = call.in(x_input);
+        const int rotation = call.get<int>("rotation");
+        const double gain = call.get<double>("x_factor") / std::sqrt(static_cast<double>(rotation));
+        run_spans(call, SpanQuantizer<Q>{quantizer, x, call.in(x_scale_input), call.in(signs_input),
+                                         call.in(clock_input), call.in(draws_input), call.in(carrier_scale_input),
+                                         call.out(rows_output), call.out(mask_output), call.out(columns_output),
+                                         RoundingDraws(call.signature.attributes, false, x.columns),
+                                         RoundingDraws(call.signature.attributes, true, x.columns), rotation,
+                                         static_cast<float>(gain)});
+    };
+}
+
+}  // namespace lathe::detail

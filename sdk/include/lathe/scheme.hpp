@@ -1,0 +1,54 @@
+// Backward schemes: plugins that replace the gradient of the regions that they match.
+#pragma once
+
+#include <lathe/operand.hpp>
+#include <lathe/plugin.hpp>
+
+namespace lathe {
+
+struct Region {
+    std::string name;
+    Record values;    // what the model gave when it marked the region, and its result "y"
+    Tensor gradient;  // of y, in y's type
+
+    Operand operand(const std::string& key) const { return Operand::from(values, key); }
+};
+
+struct Gradient {
+    Tensor of;
+    Tensor value;
+};
+
+namespace detail {
+
+template <class T>
+class Scheme {
+public:
+    explicit Scheme(Options& options) : scheme_(construct<T>(options)) {}
+
+    Record facts() const { return {{"region", T::region}}; }
+
+    Record build(const Record& request) const {
+        const Tensor gradient = cast(request.get<Tensor>("y.gradient"), request.get<Tensor>("y").dtype());
+        Tensors tensors;
+        Tensors gradients;
+        for (const Gradient& each : scheme_.backward({request.get<std::string>("region"), request, gradient})) {
+            tensors.push_back(each.of);
+            gradients.push_back(each.value);
+        }
+        return {{"tensors", tensors}, {"gradients", gradients}};
+    }
+
+private:
+    T scheme_;
+};
+
+}  // namespace detail
+
+// T names the kind of region that it serves in `region`, and has `std::vector<Gradient> backward(const Region&)`.
+template <class T>
+Plugins backward_scheme(const About& about) {
+    return builder<detail::Scheme<T>>("backward", about);
+}
+
+}  // namespace lathe
