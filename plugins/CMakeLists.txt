@@ -1,0 +1,38 @@
+find_library(DNNL_LIBRARY dnnl REQUIRED) # its CMake package needs the OpenCL headers
+
+if(CMAKE_CUDA_COMPILER_LOADED)
+  find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 HINTS ${CUDAToolkit_LIBRARY_DIR} ${LATHE_TOOLS}/cudnn/nvidia/cudnn/lib)
+  find_path(CUDNN_INCLUDE cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${LATHE_TOOLS}/cudnn/nvidia/cudnn/include)
+  find_path(CUDNN_FRONTEND_INCLUDE cudnn_frontend.h HINTS ${LATHE_TOOLS}/cudnn-frontend/include)
+  if(NOT CUDNN_LIBRARY OR NOT CUDNN_INCLUDE OR NOT CUDNN_FRONTEND_INCLUDE)
+    message(FATAL_ERROR "The CUDA build needs cuDNN and its frontend's headers. Run scripts/setup, or set LATHE_CUDA=OFF.")
+  endif()
+  add_library(cudnn INTERFACE)
+  target_include_directories(cudnn SYSTEM INTERFACE ${CUDNN_INCLUDE} ${CUDNN_FRONTEND_INCLUDE})
+  target_compile_definitions(cudnn INTERFACE CUDNN_FRONTEND_SKIP_JSON_LIB)
+  target_link_libraries(cudnn INTERFACE ${CUDNN_LIBRARY} CUDA::nvrtc)
+endif()
+
+function(builtin name)
+  lathe_add_plugin(${name} DIRECTORY "${LATHE_PLUGIN_DIRECTORY}" ${ARGN})
+endfunction()
+
+builtin(device SOURCES devices/cpu/cpu.cpp CUDA devices/cuda/cuda.cpp)
+
+foreach(family embedding layout loss norm pointwise random reduce rotation)
+  builtin(${family} SOURCES ops/${family}/ops.cpp KERNELS ops/${family}/kernels.cpp)
+endforeach()
+builtin(matmul SOURCES ops/matmul/ops.cpp ops/matmul/cpu.cpp LIBRARIES ${DNNL_LIBRARY}
+        CUDA ops/matmul/cublaslt.cpp CUDA_LIBRARIES CUDA::cublasLt)
+builtin(attention SOURCES ops/attention/ops.cpp ops/attention/cpu.cpp KERNELS ops/attention/softmax.cpp
+        LIBRARIES ${DNNL_LIBRARY} CUDA ops/attention/cuda.cpp ops/attention/cudnn.cpp CUDA_LIBRARIES cudnn)
+set_source_files_properties(ops/matmul/cpu.cpp ops/attention/cpu.cpp PROPERTIES COMPILE_OPTIONS "${LATHE_KERNEL_OPTIONS}")
+
+builtin(llama SOURCES models/llama.cpp)
+builtin(quantizers SOURCES quantizers/none.cpp KERNELS quantizers/mxfp4.cpp)
+builtin(quartet SOURCES backward/quartet.cpp)
+builtin(data SOURCES data/windows.cpp data/text.cpp data/tokens.cpp LIBRARIES ${XXHASH_LIBRARY})
+builtin(adamw SOURCES optimizers/adamw.cpp KERNELS optimizers/adamw_kernels.cpp)
+builtin(schedules SOURCES schedules/schedules.cpp)
+builtin(loggers SOURCES loggers/console.cpp loggers/metrics.cpp LIBRARIES nlohmann_json::nlohmann_json)
+builtin(sample SOURCES evaluators/sample.cpp)

@@ -1,0 +1,45 @@
+// The backward schemes of Quartet. For Y = X Wᵀ on quantized X and W, and E the gradient of Y, they differ in what
+// the gradient quantizer is applied to. It always works along the axis that a product sums over.
+#include <lathe/scheme.hpp>
+
+namespace lathe {
+namespace {
+
+enum class Quantizing { nothing, error, everything };
+
+template <Quantizing what>
+struct LinearScheme {
+    static constexpr const char* region = "linear";
+
+    static std::vector<Gradient> backward(const Region& layer) {
+        const Operand x = layer.operand("x");
+        const Operand w = layer.operand("w");
+        const Quantized e = what == Quantizing::nothing ? Quantized::unchanged({layer.gradient})
+                                                        : apply(layer, "gradient", {layer.gradient}, true);
+        const Operand wt = what == Quantizing::everything ? apply(layer, "weight", w, false).columns : w.turned();
+        const Operand xt = what == Quantizing::everything ? apply(layer, "activation", x, false).columns : x.turned();
+        const Tensor dx = product(layer.name, e.rows, wt, compute_dtype());
+        return {{x.values, dx}, {w.values, product(layer.name, e.columns, xt, f32)}};
+    }
+
+private:
+    static Quantized apply(const Region& layer, const char* role, const Operand& operand, bool rows_too) {
+        return quantize("gradient", {.layer = layer.name,
+                                     .name = text(layer.name, ".backward.", role),
+                                     .role = role,
+                                     .x = operand,
+                                     .rows = rows_too,
+                                     .columns = true,
+                                     .redraw = what == Quantizing::everything});
+    }
+};
+
+LATHE_PLUGIN(
+    backward_scheme<LinearScheme<Quantizing::nothing>>({"EW_EtX",
+                                                        "Exact products; what a linear layer does without a scheme"}),
+    backward_scheme<LinearScheme<Quantizing::error>>({"Q(E)W_Q(Et)X", "Quantizes the output's gradient alone"}),
+    backward_scheme<LinearScheme<Quantizing::everything>>(
+        {"Q(E)Q(Wt)t_Q(Et)Q(Xt)t", "Quantizes all four operands, under one rotation for each layer and pass"}));
+
+}  // namespace
+}  // namespace lathe

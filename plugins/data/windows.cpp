@@ -1,0 +1,146 @@
+#include "windows.hpp"
+
+#include <glob.h>
+
+#include <bit>
+#include <cstring>
+#include <filesystem>
+#include <lathe/random.hpp>
+
+namespace lathe {
+namespace {
+
+// Where a shuffle of 0 … count - 1 sends `index`, in constant memory: a Feistel network over the next power of four,
+// applied again until the result is in range.
+int64_t shuffled(int64_t index, int64_t count, const Draws& draws) {
+    const uint64_t half_bits = (std::bit_width(static_cast<uint64_t>(count)) + 1) / 2;
+    const uint64_t half_mask = (uint64_t{1} << half_bits) - 1;
+    auto value = static_cast<uint64_t>(index);
+    do {
+        for (uint64_t round = 0; round < 6; ++round) {
+            const uint64_t right = value & half_mask;
+            value = right << half_bits | (((value >> half_bits) ^ draws.words(round << 32U | right).a) & half_mask);
+        }
+    } while (value >= static_cast<uint64_t>(count));
+    return static_cast<int64_t>(value);
+}
+
+}  // namespace
+
+void Stream::append(Shard shard) {
+    ends_.push_back(size() + shard.count);
+    shards_.push_back(std::move(shard));
+}
+
+void Stream::read(int64_t first, std::span<int32_t> ids, int64_t vocab) const {
+    size_t index = std::upper_bound(ends_.begin(), ends_.end(), first) - ends_.begin();
+    for (int32_t& id : ids) {
+        while (first >= ends_[index]) ++index;
+        const Shard& shard = shards_[index];
+        const int64_t byte = (first++ - (ends_[index] - shard.count)) * shard.width;
+        uint32_t stored = 0;
+        std::memcpy(&stored, shard.ids.get() + byte, shard.width);
+        require(stored < vocab, shard.path, ": the id ", stored, " at byte ", shard.header_bytes + byte,
+                " is outside the vocabulary of ", vocab);
+        id = static_cast<int32_t>(stored);
+    }
+}
+
+Strings expand_files(const Options& options, const char* key, const Strings& patterns) {
+    if (patterns.empty()) options.reject(key, "names no file");
+    Strings files;
+    for (const std::string& pattern : patterns) {
+        glob_t matches{};
+        if (std::filesystem::exists(pattern)) {
+            files.push_back(pattern);
+        } else if (glob(pattern.c_str(), GLOB_NOSORT, nullptr, &matches) == 0) {
+            const auto added = files.insert(files.end(), matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
+            std::sort(added, files.end());  // by bytes, whatever the locale
+            globfree(&matches);
+        } else {
+            options.reject(key, "no file matches " + pattern);
+        }
+    }
+    for (const std::string& file : files) {
+        if (!std::filesystem::is_regular_file(file)) options.reject(key, file + " is not a file");
+        if (std::filesystem::is_empty(file)) options.reject(key, file + " is empty");
+    }
+    return files;
+}
+
+Windows::Windows(Options& options)
+    : length_(options.count("length", 512, "Tokens in a sample")),
+      shares_(options.get("split", Floats{99, 1}, "Shares of the joined files for training and, after it, validation")),
+      options_(options) {
+    if (shares_.size() != 2 || shares_[0] <= 0 || shares_[1] < 0) {
+        options.reject("split", "must be two shares, for training and validation; only the second may be 0");
+    }
+}
+
+// A window needs one id more than its length, for the last target.
+Windows::Range Windows::range_of(int64_t first, int64_t end) const {
+    return {first, end - first, (end - first - 1) / length_};
+}
+
+Record Windows::open(const Record& request, Stream stream, int64_t vocab, int64_t boundary) {
+    stream_ = std::move(stream);
+    vocab_ = vocab;
+    seed_ = request.get<int64_t>("seed");
+    Record facts{{"vocab", vocab}, {"length", length_}};
+    declare_field(facts, "tokens", {i32, {length_}});
+    declare_field(facts, "targets", {i32, {length_}});
+    if (stream_.size() == 0) return facts;
+
+    const bool by_shares = boundary < 0;
+    if (by_shares)
+        boundary = static_cast<int64_t>(static_cast<double>(stream_.size()) * shares_[0] / (shares_[0] + shares_[1]));
+    training_ = range_of(0, boundary);
+    validation_ = shares_[1] > 0 ? range_of(boundary, stream_.size()) : Range();
+    if (training_.windows < 1 || (shares_[1] > 0 && validation_.windows < 1)) {
+        options_.reject(by_shares ? "split" : "length",
+                        text("leaves ", training_.size, " tokens for training and ", validation_.size,
+                             " for validation, and a sample needs ", length_ + 1));
+    }
+    return facts.merge({{"training_samples", training_.windows}, {"validation_samples", validation_.windows}});
+}
+
+// Each epoch of training has its own order and moves all windows by its own offset, around the end of the range.
+// Validation has one order for every seed.
+int64_t Windows::start_of(Split split, int64_t sample) const {
+    if (split == Split::validation) {
+        return validation_.first +
+               length_ * shuffled(sample, validation_.windows, Draws(hash_name("validation"), 0, 0));
+    }
+    const int64_t epoch = sample / training_.windows;
+    const int64_t window =
+        shuffled(sample % training_.windows, training_.windows, Draws(hash_name("order"), seed_, epoch));
+    const auto offset = static_cast<int64_t>(Draws(hash_name("offset"), seed_, epoch).below(0, length_));
+    return (window * length_ + offset) % (training_.size - length_);
+}
+
+double Windows::fill(Split split, int64_t first, std::span<const LatheArray> fields) const {
+    auto* tokens = static_cast<int32_t*>(fields[0].data);
+    auto* targets = static_cast<int32_t*>(fields[1].data);
+    std::vector<int32_t> ids(length_ + 1);
+    int64_t real = 0;
+    for (int64_t row = 0; row < fields[0].type.dims[0]; ++row) {
+        const int64_t sample = first + row;
+        if (stream_.size() == 0) {
+            const Draws draws(hash_name("synthetic"), seed_, sample);
+            for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int32_t>(draws.below(i, vocab_));
+        } else if (split == Split::validation && sample >= validation_.windows) {
+            // Past the end: padding that scores nothing.
+            std::fill_n(tokens + row * length_, length_, 0);
+            std::fill_n(targets + row * length_, length_, -1);
+            continue;
+        } else {
+            stream_.read(start_of(split, sample), ids, vocab_);
+        }
+        std::copy_n(ids.begin(), length_, tokens + row * length_);
+        std::copy_n(ids.begin() + 1, length_, targets + row * length_);
+        ++real;
+    }
+    return static_cast<double>(real * length_);
+}
+
+}  // namespace lathe

@@ -1,0 +1,47 @@
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+#include <lathe/device.hpp>
+#include <lathe/kernel.hpp>
+
+namespace lathe {
+namespace {
+
+std::string processor_name() {
+    std::ifstream info("/proc/cpuinfo");
+    for (std::string line; std::getline(info, line);) {
+        if (line.starts_with("model name")) return line.substr(line.find(':') + 2);
+    }
+    return "x86-64";
+}
+
+// Work runs as it is enqueued, so there is nothing to wait for.
+struct Cpu {
+    static Record facts() { return {{"priority", 0}}; }
+
+    static Record open() {
+        constexpr const char* names[] = {"sse2", "avx2", "avx512"};
+        return {{"hardware", processor_name()},
+                {"vectors", names[static_cast<int>(cpu::vectors())]},
+                {"threads", omp_get_max_threads()},
+                {"free_memory", sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)}};
+    }
+
+    static void* stream() { return nullptr; }
+
+    static void* allocate(int32_t /*memory*/, int64_t bytes) {
+        void* data = std::aligned_alloc(256, round_up(bytes, 256));
+        if (data == nullptr) throw Error(text("cannot allocate ", bytes, " bytes"));
+        return data;
+    }
+
+    static void release(int32_t /*memory*/, void* data) { std::free(data); }
+    static void copy(void* to, const void* from, int64_t bytes) { std::memcpy(to, from, bytes); }
+    static void wait() {}
+};
+
+LATHE_PLUGIN(device<Cpu>({"cpu", "oneDNN and OpenMP. Computes in fp32, and rounds where a GPU would"}));
+
+}  // namespace
+}  // namespace lathe

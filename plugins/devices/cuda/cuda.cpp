@@ -1,0 +1,97 @@
+#include <lathe/device.hpp>
+#include <lathe/kernel/cuda_status.hpp>
+#include <lathe/portable.hpp>
+
+namespace lathe {
+namespace {
+
+using cuda::check;
+
+// The first visible GPU, with all work on one stream.
+class Cuda {
+public:
+    Cuda() = default;
+    Cuda(const Cuda&) = delete;
+    Cuda& operator=(const Cuda&) = delete;
+    ~Cuda() {
+        if (stream_ != nullptr) cudaStreamDestroy(stream_);
+    }
+
+    static Record facts() { return {{"priority", 10}}; }
+
+    Record open() {
+        int count = 0;
+        const cudaError_t status = cudaGetDeviceCount(&count);
+        if (status != cudaSuccess) return {{"unavailable", cudaGetErrorString(status)}};
+        cudaDeviceProp card{};
+        check(cudaGetDeviceProperties(&card, 0), "reading the GPU's properties");
+        check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+        size_t free = 0;
+        size_t total = 0;
+        check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
+        int runtime = 0;
+        int driver = 0;
+        check(cudaRuntimeGetVersion(&runtime), "reading the runtime's version");
+        check(cudaDriverGetVersion(&driver), "reading the driver's version");
+        const int architecture = 10 * card.major + card.minor;
+        return {{"hardware", std::string(card.name)},
+                {"architecture", architecture},
+                {"fp8_products", architecture >= 89},
+                {"autotunes", true},
+                {"cuda_runtime", runtime},
+                {"cuda_driver", driver},
+                {"free_memory", static_cast<int64_t>(free) - library_reserve}};
+    }
+
+    void* stream() const { return stream_; }
+
+    static void* allocate(int32_t memory, int64_t bytes) {
+        void* data = nullptr;
+        check(memory == LATHE_DEVICE_MEMORY ? cudaMalloc(&data, bytes)
+                                            : cudaHostAlloc(&data, bytes, cudaHostAllocDefault),
+              text("allocating ", bytes, " bytes").c_str());
+        return data;
+    }
+
+    // Work in flight may still use the memory.
+    void release(int32_t memory, void* data) {
+        cudaStreamSynchronize(stream_);
+        memory == LATHE_DEVICE_MEMORY ? cudaFree(data) : cudaFreeHost(data);
+    }
+
+    void copy(void* to, const void* from, int64_t bytes) {
+        check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copying");
+    }
+
+    void wait() { check(cudaStreamSynchronize(stream_), "running kernels"); }
+
+    void begin_recording() {
+        check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "starting to record a graph");
+    }
+
+    void* end_recording() {
+        cudaGraph_t graph = nullptr;
+        check(cudaStreamEndCapture(stream_, &graph), "recording a graph");
+        cudaGraphExec_t ready = nullptr;
+        const cudaError_t status = cudaGraphInstantiate(&ready, graph, 0);
+        cudaGraphDestroy(graph);
+        check(status, "preparing a graph");
+        return ready;
+    }
+
+    void replay(void* recording) {
+        check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(recording), stream_), "replaying a graph");
+    }
+    static void discard(void* recording) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(recording)); }
+
+private:
+    // For the code and handles that cuBLASLt and cuDNN load at their first call.
+    static constexpr int64_t library_reserve = int64_t{512} << 20U;
+
+    cudaStream_t stream_ = nullptr;
+};
+
+LATHE_PLUGIN(device<Cuda>({LATHE_DEVICE_NAME, "An NVIDIA GPU: cuBLASLt, cuDNN and CUDA graphs"}));
+
+}  // namespace
+}  // namespace lathe

@@ -1,0 +1,73 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <lathe/hook.hpp>
+#include <nlohmann/json.hpp>
+
+namespace lathe {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// The bytes of the whole lines up to `step`. What follows them was written after the checkpoint.
+int64_t bytes_through(const std::filesystem::path& path, int64_t step) {
+    std::ifstream file(path, std::ios::binary);
+    int64_t kept = 0;
+    for (std::string line; std::getline(file, line) && !file.eof();) {
+        const Json parsed = Json::parse(line, nullptr, false);
+        if (parsed.is_object() && parsed.value("step", step) > step) break;
+        if (parsed.is_object()) kept = file.tellg();
+    }
+    return kept;
+}
+
+class Metrics {
+public:
+    Metrics() = default;
+    Metrics(const Metrics&) = delete;
+    Metrics& operator=(const Metrics&) = delete;
+    ~Metrics() {
+        if (file_ >= 0) close(file_);
+    }
+
+    void start(const Record& run) {
+        path_ = std::filesystem::path(run.get<std::string>("directory")) / "metrics.jsonl";
+        file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+        ensure(file_ >= 0 && ftruncate(file_, bytes_through(path_, run.get<int64_t>("step"))) == 0);
+    }
+
+    void log(const Record& metrics) {
+        Json object;
+        for (const auto& entry : metrics) {
+            std::visit(
+                [&](const auto& value) {
+                    if constexpr (std::is_constructible_v<Json, decltype(value)>) object[entry.first] = value;
+                },
+                entry.second);
+        }
+        const std::string line = object.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+        for (std::string_view rest = line; !rest.empty();) {
+            const ssize_t written = write(file_, rest.data(), rest.size());
+            ensure(written >= 0);
+            rest.remove_prefix(written);
+        }
+    }
+
+    void flush() { ensure(fsync(file_) == 0); }
+
+private:
+    void ensure(bool succeeded) const {
+        if (!succeeded) throw Error(text("cannot write ", path_.string(), ": ", std::strerror(errno)));
+    }
+
+    std::filesystem::path path_;
+    int file_ = -1;
+};
+
+LATHE_PLUGIN(logger<Metrics>({"metrics", "metrics.jsonl: one JSON object for each logged step"}));
+
+}  // namespace
+}  // namespace lathe

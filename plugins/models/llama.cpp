@@ -1,0 +1,94 @@
+#include <lathe/layers.hpp>
+#include <lathe/plugin.hpp>
+
+namespace lathe {
+namespace {
+
+struct Config {
+    int64_t layers, width, heads, kv_heads, multiple_of, hidden, vocab;
+    bool tied;
+    double rope_base, norm_epsilon, deviation;
+
+    explicit Config(Options& options)
+        : layers(options.count("layers", 6, "Transformer blocks")),
+          width(options.count("width", 640, "Channels of the residual stream")),
+          heads(options.count("heads", 5, "Attention heads")),
+          kv_heads(options.count("kv_heads", 0, "Key and value heads; 0 for as many as `heads`", 0)),
+          multiple_of(options.count("multiple_of", 256, "What the MLP's default width is rounded up to")),
+          hidden(options.count("hidden", 0, "Channels of the MLP; 0 for 8/3 of `width`, rounded up", 0)),
+          vocab(options.count("vocab", 0, "Rows of the embedding and the head; 0 takes the data's", 0)),
+          tied(options.get("tied", false, "Let the head share the embedding's table")),
+          rope_base(options.amount("rope_base", 10000, "Base of the rotary angles")),
+          norm_epsilon(options.amount("norm_epsilon", 1e-5, "Added to the mean square in each norm")),
+          deviation(
+              options.amount("init_std", 0.02, "Of the initial weights; over sqrt(2 x layers) for `out` and `down`")) {
+        if (hidden != 0 && multiple_of != 256) options.reject("multiple_of", "has no effect once `hidden` is given");
+        if (hidden == 0) hidden = round_up(8 * width / 3, multiple_of);
+        if (kv_heads == 0) kv_heads = heads;
+        if (width % heads != 0) options.reject("heads", text("must divide the width, ", width));
+        if (head_size() % 2 != 0)
+            options.reject("heads",
+                           text("gives an odd head size, ", head_size(), ", which rotary embedding cannot turn"));
+        if (heads % kv_heads != 0) options.reject("kv_heads", text("must divide the heads, ", heads));
+        if (rope_base == 0) options.reject("rope_base", "must be positive");
+    }
+
+    int64_t head_size() const { return width / heads; }
+    double output_deviation() const { return deviation / std::sqrt(2.0 * static_cast<double>(layers)); }
+};
+
+struct Block {
+    Scope scope;
+    const Config& config;
+    RmsNorm attn_norm, mlp_norm;
+    Linear qkv, out, gate_up, down;
+
+    Block(const Scope& s, const Config& c)
+        : scope(s),
+          config(c),
+          attn_norm(s / "attn_norm", c.width, c.norm_epsilon),
+          mlp_norm(s / "mlp_norm", c.width, c.norm_epsilon),
+          qkv(s / "qkv", c.width, (c.heads + 2 * c.kv_heads) * c.head_size(), c.deviation),
+          out(s / "out", c.width, c.width, c.output_deviation()),
+          gate_up(s / "gate_up", c.width, 2 * c.hidden, c.deviation),
+          down(s / "down", c.hidden, c.width, c.output_deviation()) {}
+
+    Tensor operator()(Tensor x, const Rope& rope) const {  // [batch, time, width]
+        const auto [q, k, v] = split_qkv(qkv(attn_norm(x)), config.heads, config.kv_heads);
+        const Tensor turned_q = rope(q);
+        x = x + out(attend(scope / "attention", turned_q, rope(k), v, {.causal = true}));
+        return x + down(activate(scope / "swiglu", gate_up(mlp_norm(x)), swiglu));
+    }
+};
+
+class Llama {
+public:
+    explicit Llama(Options& options) : config_(options) {}
+
+    Record facts() const { return {{"vocab", config_.vocab}}; }
+
+    Record build(const Record& data) const {
+        const auto tokens = data.get<Tensor>("tokens");
+        const auto vocab = data.get<int64_t>("vocab");
+        const Embedding embed({"embed"}, vocab, config_.width, config_.deviation);
+        const Rope rope(tokens.dim(1), config_.head_size(), config_.rope_base);
+        Tensor x = embed(tokens);
+        for (int64_t layer = 0; layer < config_.layers; ++layer) {
+            const Block block(Scope{"blocks"} / layer, config_);
+            x = named((block.scope / "output").name,
+                      region("block", block.scope.name, {{"x", x}}, [&] { return block(x, rope); }));
+        }
+        const RmsNorm norm({"norm"}, config_.width, config_.norm_epsilon);
+        const Linear head = config_.tied ? Linear({"head"}, embed.table())
+                                         : Linear({"head"}, config_.width, vocab, config_.deviation, "head");
+        return language_model_result(head(norm(x)), data.get<Tensor>("targets"));
+    }
+
+private:
+    Config config_;
+};
+
+LATHE_PLUGIN(model<Llama>({"llama", "A pre-norm decoder with RMSNorm, rotary embedding and SwiGLU"}));
+
+}  // namespace
+}  // namespace lathe

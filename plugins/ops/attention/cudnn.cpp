@@ -1,0 +1,106 @@
+// The one file that includes the cuDNN frontend, which is slow to compile.
+#include <cudnn_frontend.h>
+
+#include "library.hpp"
+
+namespace lathe {
+namespace {
+
+namespace fe = cudnn_frontend;
+
+void check(fe::error_t status) {
+    if (status.is_bad()) throw Error("cuDNN's attention failed: " + status.get_message());
+}
+
+void check(cudnnStatus_t status) {
+    if (status != CUDNN_STATUS_SUCCESS) throw Error(text("cuDNN failed: ", cudnnGetErrorString(status)));
+}
+
+// Never destroyed: CUDA may be gone by the time static destructors run.
+cudnnHandle_t handle() {
+    static cudnnHandle_t shared = [] {
+        if (cudnnGetVersion() / 100 < CUDNN_VERSION / 100) {
+            throw Error(text("cuDNN ", cudnnGetVersion(), " was loaded, but Lathe was built for ", CUDNN_VERSION,
+                             "; put that version's folder first on LD_LIBRARY_PATH"));
+        }
+        cudnnHandle_t created = nullptr;
+        check(cudnnCreate(&created));
+        return created;
+    }();
+    return shared;
+}
+
+class CudnnPlan : public AttentionPlan {
+public:
+    explicit CudnnPlan(const AttentionSlice& slice) : slice_(slice) {
+        graph_.set_io_data_type(fe::DataType_t::BFLOAT16)
+            .set_intermediate_data_type(fe::DataType_t::FLOAT)
+            .set_compute_data_type(fe::DataType_t::FLOAT);
+        slice.backward ? describe_backward() : describe_forward();
+        check(graph_.build(handle(), {fe::HeurMode_t::A}));
+        check(graph_.get_workspace_size(workspace_));
+    }
+
+    int64_t workspace() const override { return workspace_; }
+
+    void run(const SlicePointers& pointers, void* workspace, void* stream) const override {
+        std::unordered_map<int64_t, void*> by_uid;
+        for (int id = 0; id < (slice_.backward ? slice_tensors : slice_do); ++id) by_uid[id + 1] = pointers[id];
+        check(cudnnSetStream(handle(), static_cast<cudaStream_t>(stream)));
+        check(graph_.execute(handle(), by_uid, workspace));
+    }
+
+private:
+    using Attributes = fe::graph::Tensor_attributes;
+
+    // cuDNN orders the axes as batch, heads, time, head size; ours lie as batch, time, heads, head size.
+    Attributes& lay_out(Attributes& tensor, SliceTensor id) const {
+        const AttentionShape& whole = slice_.whole;
+        const bool of_keys = id == slice_k || id == slice_v || id == slice_dk || id == slice_dv;
+        const int64_t heads = slice_.kv_heads * (of_keys ? 1 : whole.group());
+        const int64_t token = (of_keys ? whole.kv_heads : whole.heads) * whole.head_size;
+        tensor.set_uid(id + 1);
+        if (id == slice_lse) {
+            return tensor.set_dim({slice_.batch, heads, whole.length, 1})
+                .set_stride({whole.heads * whole.length, whole.length, 1, 1})
+                .set_data_type(fe::DataType_t::FLOAT);
+        }
+        return tensor.set_dim({slice_.batch, heads, whole.length, whole.head_size})
+            .set_stride({whole.length * token, whole.head_size, token, 1});
+    }
+
+    std::shared_ptr<Attributes> input(SliceTensor id) {
+        Attributes tensor;
+        return graph_.tensor(lay_out(tensor, id));
+    }
+
+    void describe_forward() {
+        auto attributes = fe::graph::SDPA_attributes().set_generate_stats(true).set_attn_scale(slice_.whole.scale);
+        attributes.set_causal_mask(slice_.whole.causal);
+        const auto [o, lse] = graph_.sdpa(input(slice_q), input(slice_k), input(slice_v), attributes);
+        lay_out(*o, slice_o).set_output(true);
+        lay_out(*lse, slice_lse).set_output(true);
+    }
+
+    void describe_backward() {
+        auto attributes = fe::graph::SDPA_backward_attributes().set_attn_scale(slice_.whole.scale);
+        attributes.set_causal_mask(slice_.whole.causal).set_deterministic_algorithm(slice_.deterministic);
+        const auto [dq, dk, dv] = graph_.sdpa_backward(input(slice_q), input(slice_k), input(slice_v), input(slice_o),
+                                                       input(slice_do), input(slice_lse), attributes);
+        lay_out(*dq, slice_dq).set_output(true);
+        lay_out(*dk, slice_dk).set_output(true);
+        lay_out(*dv, slice_dv).set_output(true);
+    }
+
+    AttentionSlice slice_;
+    fe::graph::Graph graph_;
+    int64_t workspace_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<AttentionPlan> plan_attention(const AttentionSlice& slice) {
+    return std::make_shared<CudnnPlan>(slice);
+}
+
+}  // namespace lathe

@@ -1,0 +1,44 @@
+// The thin interface to cuDNN's fused attention. Everything that can be decided without cuDNN is in cuda.cpp.
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "shape.hpp"
+
+namespace lathe {
+
+// Some consecutive samples and key heads of the tensors in `whole`, which fixes the strides.
+struct AttentionSlice {
+    AttentionShape whole;
+    int64_t batch;
+    int64_t kv_heads;
+    bool backward;
+    bool deterministic;
+};
+
+// The forward pass uses the first five.
+enum SliceTensor {
+    slice_q,
+    slice_k,
+    slice_v,
+    slice_o,
+    slice_lse,
+    slice_do,
+    slice_dq,
+    slice_dk,
+    slice_dv,
+    slice_tensors
+};
+using SlicePointers = std::array<void*, slice_tensors>;
+
+class AttentionPlan {
+public:
+    virtual ~AttentionPlan() = default;
+    virtual int64_t workspace() const = 0;
+    virtual void run(const SlicePointers& pointers, void* workspace, void* stream) const = 0;
+};
+
+std::shared_ptr<AttentionPlan> plan_attention(const AttentionSlice& slice);
+
+}  // namespace lathe

@@ -1,0 +1,50 @@
+#include <lathe/kernel.hpp>
+
+namespace lathe {
+namespace {
+
+void softmax_kernel(const Call& call) {
+    const Array x = call.in(0), y = call.out(0);
+    const bool causal = call.get<bool>("causal");
+    for_teams(call, x.rows, x.columns, [=] LATHE_DEVICE(const Team& team, int64_t row) {
+        const int64_t start = row * x.columns, seen = causal ? row % x.columns + 1 : x.columns;
+        const auto scores = [&](int64_t column, int count) {
+            const Pack<> values = load(x, start + column, count);
+            const auto visible = static_cast<int>(smaller<int64_t>(count, seen - column));
+            return make_pack([&](int i) { return i < visible ? values[i] : -INFINITY; });
+        };
+        Pack<> peaks = splat(-INFINITY);
+        team.packs(x.columns, [&](int64_t column, int count) { peaks = larger(scores(column, count), peaks); });
+        const float peak = team.max(max(peaks));
+        const auto weights = [&](int64_t column, int count) {
+            const Pack<> values = scores(column, count);
+            return make_pack([&](int i) { return fast_exp(values[i] - peak); });
+        };
+        Pack<> total = splat(0);
+        team.packs(x.columns, [&](int64_t column, int count) { total = total + weights(column, count); });
+        const float share = 1 / team.sum(sum(total));
+        team.packs(x.columns,
+                   [&](int64_t column, int count) { store(y, start + column, count, weights(column, count) * share); });
+    });
+}
+
+void softmax_backward_kernel(const Call& call) {
+    const Array y = call.in(0), dy = call.in(1), dx = call.out(0);
+    for_teams(call, y.rows, y.columns, [=] LATHE_DEVICE(const Team& team, int64_t row) {
+        const int64_t start = row * y.columns;
+        Pack<> total = splat(0);
+        team.packs(y.columns, [&](int64_t column, int count) {
+            total = total + load(y, start + column, count) * load(dy, start + column, count);
+        });
+        const Pack<> shift = splat(-team.sum(sum(total)));
+        team.packs(y.columns, [&](int64_t column, int count) {
+            store(dx, start + column, count,
+                  load(y, start + column, count) * (load(dy, start + column, count) + shift));
+        });
+    });
+}
+
+LATHE_PLUGIN(kernel({"softmax", softmax_kernel}), kernel({"softmax_backward", softmax_backward_kernel}));
+
+}  // namespace
+}  // namespace lathe

@@ -1,0 +1,34 @@
+#include <lathe/rewrite.hpp>
+
+namespace lathe {
+namespace {
+
+// Data sources check their ids, so the kernels do not.
+Types infer_embedding(const Signature& call) {
+    require(call.input(0).rank() == 2 && call.input(1).dtype == i32, "cannot look up ", call.input(1), " in ",
+            call.input(0));
+    Type rows = call.input(1).as(call.input(0).dtype);
+    rows.shape.push_back(call.input(0).columns());
+    return {rows};
+}
+
+// Operands: the rows' gradient, the ids and an optional addend.
+Types infer_embedding_backward(const Signature& call) { return {{f32, call.get<Shape>("shape")}}; }
+
+Tensors embedding_gradient(const Node& node) {
+    return emit("embedding_backward", {node.gradients[0], node.inputs[1]}, {{"shape", node.inputs[0].shape()}});
+}
+
+Tensors lookup_case(int64_t ids, int64_t vocab, int64_t width) {
+    return {embedding(probe("table", {vocab, width}, f32), random_ids("ids", {3, ids}, 0, vocab))};
+}
+
+LATHE_PLUGIN(
+    op({.name = "embedding", .help = "Rows of a table", .infer = infer_embedding, .gradient = embedding_gradient}),
+    op({.name = "embedding_backward", .infer = infer_embedding_backward, .in_place = {0, 2}}),
+    accumulating_rewrite("embedding_backward", 2),
+    op_case({"embedding/repeated_ids", [] { return lookup_case(201, 11, 64); }}),
+    op_case({"embedding/unused_rows", [] { return lookup_case(5, 300, 21); }}));
+
+}  // namespace
+}  // namespace lathe

@@ -1,0 +1,90 @@
+#include <lathe/kernel.hpp>
+
+namespace lathe {
+namespace {
+
+// `count` consecutive entries of one axis, as they lie in a tensor that has `entries` along it.
+struct Window {
+    Array array;
+    int64_t entries;
+    int64_t first;
+};
+
+// Copies a part, [outer, count, inner], between windows. With `turn` set, inner is a head and outer counts tokens.
+void move_part(const Call& call, const Type& part, int64_t axis, Window from, Window to, Array table, float turn) {
+    const int64_t outer = part.extent(0, axis), count = part.shape[axis], inner = part.extent(axis + 1, part.rank());
+    const int64_t length = turn != 0 ? part.shape[1] : 1;
+    for_row_packs(call, outer, count * inner, [=] LATHE_DEVICE(int64_t row, int64_t column, int width) {
+        Pack<> values = load(from.array, (row * from.entries + from.first) * inner + column, width);
+        if (turn != 0) {
+            const float* angles = table.as<float>() + row % length * inner;
+            const auto channel = static_cast<uint32_t>(column) % static_cast<uint32_t>(inner);
+            const Pack<> cis =
+                channel + lanes <= inner
+                    ? load(table, row % length * inner + channel, lanes)
+                    : make_pack([&](int i) { return angles[(channel + i) % static_cast<uint32_t>(inner)]; });
+            const Pack<> x = values;
+            LATHE_LANES
+            for (int pair = 0; pair < lanes / 2; ++pair) {
+                const int i = 2 * pair;
+                values[i] = x[i] * cis[i] - x[i + 1] * (turn * cis[i + 1]);
+                values[i + 1] = x[i] * (turn * cis[i + 1]) + x[i + 1] * cis[i];
+            }
+        }
+        store(to.array, (row * to.entries + to.first) * inner + column, width, values);
+    });
+}
+
+template <bool splitting>
+void move_parts(const Call& call) {
+    const Signature& signature = call.signature;
+    const auto axis = call.get<int64_t>("axis");
+    const size_t parts = splitting ? signature.outputs.size() : signature.inputs.size() - 1;
+    const Ints turns = signature.attributes.get("turns", Ints(parts));
+    Window whole{splitting ? call.in(1) : call.out(0),
+                 (splitting ? signature.inputs[1] : signature.outputs[0]).dim(axis), 0};
+    for (int64_t i = 0; i < static_cast<int64_t>(parts); ++i) {
+        const Type& type = splitting ? signature.outputs[i] : signature.inputs[i + 1];
+        const Window part{splitting ? call.out(i) : call.in(i + 1), type.dim(axis), 0};
+        move_part(call, type, axis, splitting ? whole : part, splitting ? part : whole, call.in(0),
+                  static_cast<float>(turns[i]));
+        whole.first += part.entries;
+    }
+}
+
+void rope_kernel(const Call& call) {
+    const Type& type = call.signature.inputs[0];
+    move_part(call, type, 2, {call.in(0), type.dim(2), 0}, {call.out(0), type.dim(2), 0}, call.in(1),
+              call.get<bool>("inverse") ? -1 : 1);
+}
+
+void rope_table_kernel(const Call& call) {
+    const Array table = call.out(0);
+    const auto base = call.get<double>("base");
+    for_each(call, table.size() / 2, [=] LATHE_DEVICE(int64_t pair) {
+        const int64_t position = 2 * pair / table.columns, channel = 2 * pair % table.columns;
+        const double angle = static_cast<double>(position) *
+                             pow(base, -static_cast<double>(channel) / static_cast<double>(table.columns));
+        table.as<float>()[2 * pair] = static_cast<float>(cos(angle));
+        table.as<float>()[2 * pair + 1] = static_cast<float>(sin(angle));
+    });
+}
+
+void transpose_kernel(const Call& call) {
+    const Array x = call.in(0), y = call.out(0);
+    const Type& type = call.signature.inputs[0];
+    const auto axis = call.get<int64_t>("axis");
+    const int64_t first = type.dim(axis), second = type.dim(axis + 1), inner = type.extent(axis + 2, type.rank());
+    for_row_packs(call, x.size() / inner, inner, [=] LATHE_DEVICE(int64_t row, int64_t column, int count) {
+        const int64_t outer = row / (first * second);
+        const int64_t source = (outer * first + row % first) * second + row / first % second;
+        if (inner == 1) return store_one(y, row, load_one(x, source));
+        store(y, row * inner + column, count, load(x, source * inner + column, count));
+    });
+}
+
+LATHE_PLUGIN(kernel({"split", move_parts<true>}), kernel({"concat", move_parts<false>}), kernel({"rope", rope_kernel}),
+             kernel({"rope_table", rope_table_kernel}), kernel({"transpose", transpose_kernel}));
+
+}  // namespace
+}  // namespace lathe

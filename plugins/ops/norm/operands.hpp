@@ -1,0 +1,16 @@
+// Rewrites fill the optional operands, so that the residual stream is read once on each side of a norm.
+#pragma once
+
+namespace lathe {
+
+namespace norm_forward {
+enum Input { x, gain, branch };      // normalises x + branch
+enum Output { y, inverse, stream };  // inverse = 1 / rms, for each row; stream = x + branch
+}  // namespace norm_forward
+
+namespace norm_backward {
+enum Input { x, gain, inverse, dy, addend };
+enum Output { dx, dgain, narrow_dx };  // dx includes the addend; narrow_dx is dx in the type of attribute "also"
+}  // namespace norm_backward
+
+}  // namespace lathe

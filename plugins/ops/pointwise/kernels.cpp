@@ -1,0 +1,85 @@
+#include <lathe/kernel.hpp>
+
+namespace lathe {
+namespace {
+
+LATHE_DEVICE float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }
+LATHE_DEVICE float silu_slope(float x, float sigmoid) { return sigmoid * (1 + x * (1 - sigmoid)); }
+
+void fill_kernel(const Call& call) {
+    const Array y = call.out(0);
+    const auto value = call.get<float>("value");
+    for_packs(call, y.size(), [=] LATHE_DEVICE(int64_t at, int count) { store(y, at, count, splat(value)); });
+}
+
+void broadcast_kernel(const Call& call) {
+    const Array x = call.in(0), y = call.out(0);
+    for_packs(call, y.size(), [=] LATHE_DEVICE(int64_t at, int count) { store(y, at, count, splat(load_one(x, 0))); });
+}
+
+// Serves both `cast` and `scale`.
+void scale_kernel(const Call& call) {
+    const Array x = call.in(0), scale = call.in(1), y = call.out(0);
+    const float factor = call.signature.attributes.get("factor", 1.F);
+    for_packs(call, y.size(), [=] LATHE_DEVICE(int64_t at, int count) {
+        store(y, at, count, load(x, at, count) * (factor * scale.value_or(1)));
+    });
+}
+
+template <class Function>
+void map_pairs(const Call& call, Function function) {
+    const Array a = call.in(0), b = call.in(1), y = call.out(0);
+    for_packs(call, y.size(), [=] LATHE_DEVICE(int64_t at, int count) {
+        const Pack<> left = load(a, at, count), right = load(b, at, count);
+        store(y, at, count, make_pack([&](int i) { return function(left[i], right[i]); }));
+    });
+}
+
+void add_kernel(const Call& call) {
+    map_pairs(call, [] LATHE_DEVICE(float a, float b) { return a + b; });
+}
+
+void multiply_kernel(const Call& call) {
+    map_pairs(call, [] LATHE_DEVICE(float a, float b) { return a * b; });
+}
+
+void silu_backward_kernel(const Call& call) {
+    map_pairs(call, [] LATHE_DEVICE(float x, float dy) { return dy * silu_slope(x, sigmoid(x)); });
+}
+
+void silu_kernel(const Call& call) {
+    const Array x = call.in(0), y = call.out(0);
+    for_packs(call, y.size(), [=] LATHE_DEVICE(int64_t at, int count) {
+        const Pack<> a = load(x, at, count);
+        store(y, at, count, make_pack([&](int i) { return a[i] * sigmoid(a[i]); }));
+    });
+}
+
+void swiglu_kernel(const Call& call) {
+    const Array x = call.in(0), y = call.out(0);
+    for_row_packs(call, y.rows, y.columns, [=] LATHE_DEVICE(int64_t row, int64_t column, int count) {
+        const int64_t at = row * x.columns + column;
+        const Pack<> a = load(x, at, count), b = load(x, at + y.columns, count);
+        store(y, row * y.columns + column, count, make_pack([&](int i) { return a[i] * sigmoid(a[i]) * b[i]; }));
+    });
+}
+
+void swiglu_backward_kernel(const Call& call) {
+    const Array x = call.in(0), dy = call.in(1), dx = call.out(0);
+    for_row_packs(call, dy.rows, dy.columns, [=] LATHE_DEVICE(int64_t row, int64_t column, int count) {
+        const int64_t at = row * x.columns + column;
+        const Pack<> a = load(x, at, count), b = load(x, at + dy.columns, count);
+        const Pack<> g = load(dy, row * dy.columns + column, count);
+        const Pack<> gate = make_pack([&](int i) { return sigmoid(a[i]); });
+        store(dx, at, count, make_pack([&](int i) { return g[i] * b[i] * silu_slope(a[i], gate[i]); }));
+        store(dx, at + dy.columns, count, g * a * gate);
+    });
+}
+
+LATHE_PLUGIN(kernel({"fill", fill_kernel}), kernel({"broadcast", broadcast_kernel}), kernel({"cast", scale_kernel}),
+             kernel({"scale", scale_kernel}), kernel({"add", add_kernel}), kernel({"multiply", multiply_kernel}),
+             kernel({"silu", silu_kernel}), kernel({"silu_backward", silu_backward_kernel}),
+             kernel({"swiglu", swiglu_kernel}), kernel({"swiglu_backward", swiglu_backward_kernel}));
+
+}  // namespace
+}  // namespace lathe

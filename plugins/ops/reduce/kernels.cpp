@@ -1,0 +1,68 @@
+// Reductions in two levels, over chunks that the shape fixes: no atomics, and the same bits on any thread count.
+#include <lathe/kernel.hpp>
+
+namespace lathe {
+namespace {
+
+constexpr int64_t chunk = 32768;
+
+enum class Reduce { sum, squares, absmax };
+
+template <Reduce kind>
+LATHE_DEVICE float reduce_range(const Team& team, const Array& x, int64_t first, int64_t size) {
+    Pack<> total = splat(0);
+    team.packs(size, [&](int64_t at, int count) {
+        const Pack<> values = load(x, first + at, count);
+        if constexpr (kind == Reduce::sum) total = total + values;
+        if constexpr (kind == Reduce::squares) total = total + values * values;
+        if constexpr (kind == Reduce::absmax) total = larger(make_pack([&](int i) { return fabsf(values[i]); }), total);
+    });
+    return kind == Reduce::absmax ? team.max(max(total)) : team.sum(sum(total));
+}
+
+// Leaves one partial result for each chunk in the workspace.
+template <Reduce kind>
+Array reduce_chunks(const Call& call, Array x) {
+    const Array partial{call.workspace<float>(), f32, 1, ceil_div(x.size(), chunk)};
+    for_teams(call, partial.columns, std::min(chunk, x.size()), [=] LATHE_DEVICE(const Team& team, int64_t i) {
+        const float result = reduce_range<kind>(team, x, i * chunk, smaller(int64_t{chunk}, x.size() - i * chunk));
+        if (team.rank == 0) partial.as<float>()[i] = result;
+    });
+    return partial;
+}
+
+template <Reduce kind>
+void sums_kernel(const Call& call) {
+    for (int64_t i = 0; i < static_cast<int64_t>(call.signature.inputs.size()); ++i) {
+        const Array partial = reduce_chunks<kind>(call, call.in(i));
+        float* result = call.out(0).as<float>() + i;
+        for_teams(call, 1, partial.columns, [=] LATHE_DEVICE(const Team& team, int64_t) {
+            const float total = reduce_range<Reduce::sum>(team, partial, 0, partial.columns);
+            if (team.rank == 0) *result = total;
+        });
+    }
+}
+
+void absmax_scale_kernel(const Call& call) {
+    const Array partial = reduce_chunks<Reduce::absmax>(call, call.in(0));
+    const Array scale = call.in(1), y = call.out(0);
+    const auto factor = call.get<float>("factor");
+    for_teams(call, 1, partial.columns, [=] LATHE_DEVICE(const Team& team, int64_t) {
+        const float bound =
+            reduce_range<Reduce::absmax>(team, partial, 0, partial.columns) * scale.value_or(1) * factor;
+        if (team.rank == 0) *y.as<float>() = ceil_to_e8m0(smaller(bound, 0x1p126F));
+    });
+}
+
+Survey partial_results(const Signature& call) {
+    int64_t largest = 0;
+    for (const Type& input : call.inputs) largest = std::max(largest, input.size());
+    return {.workspace = ceil_div(largest, chunk) * 4};
+}
+
+LATHE_PLUGIN(kernel({"sum", sums_kernel<Reduce::sum>, partial_results}),
+             kernel({"squared_norms", sums_kernel<Reduce::squares>, partial_results}),
+             kernel({"absmax_scale", absmax_scale_kernel, partial_results}));
+
+}  // namespace
+}  // namespace lathe

@@ -1,0 +1,25 @@
+#include <lathe/op.hpp>
+
+namespace lathe {
+namespace {
+
+Types infer_scalar(const Signature& /*call*/) { return {{f32, {}}}; }
+Types infer_squared_norms(const Signature& call) { return {{f32, {static_cast<int64_t>(call.inputs.size())}}}; }
+Tensors sum_gradient(const Node& node) { return {broadcast(node.gradients[0], node.inputs[0].shape())}; }
+
+Tensors reductions_case() {
+    const Tensor several_chunks = cast(normal("large", {3, 23001}), compute_dtype());
+    const Tensor small = normal("small", {5});
+    return {sum(probe("x", {40, 31})), sum(several_chunks), squared_norms({several_chunks, small}),
+            emit("absmax_scale", {several_chunks, fill({}, 3)}, {{"factor", 0.01}})[0]};
+}
+
+LATHE_PLUGIN(op({.name = "sum", .help = "The sum of all elements", .infer = infer_scalar, .gradient = sum_gradient}),
+             op({.name = "squared_norms", .help = "A sum of squares for each operand", .infer = infer_squared_norms}),
+             op({.name = "absmax_scale",
+                 .help = "The least power of two at or above factor * scale * max|x|",
+                 .infer = infer_scalar}),
+             op_cases("sum/reductions", reductions_case));
+
+}  // namespace
+}  // namespace lathe

@@ -1,0 +1,86 @@
+#include <lathe/kernel.hpp>
+#include <lathe/quantizer/block.hpp>
+
+namespace lathe {
+namespace {
+
+void random_signs_kernel(const Call& call) {
+    const Array clock = call.in(0), signs = call.out(0);
+    const uint64_t name = hash_name(call.get<std::string>("name"));
+    for_each(call, signs.size(), [=] LATHE_DEVICE(int64_t i) {
+        signs.as<float>()[i] = (Draws(name, *clock.as<Clock>()).words(i).a & 1U) != 0 ? -1 : 1;
+    });
+}
+
+void hadamard_matrix_kernel(const Call& call) {
+    const Array signs = call.in(0), matrix = call.out(0);
+    const auto entry = static_cast<float>(1 / std::sqrt(static_cast<double>(matrix.rows)));
+    for_each(call, matrix.size(), [=] LATHE_DEVICE(int64_t i) {
+        const int64_t row = i / matrix.columns;
+        float value = signs ? entry * signs.as<float>()[row] : entry;
+        for (int64_t shared = row & i; shared != 0; shared &= shared - 1) value = -value;
+        matrix.as<float>()[i] = value;
+    });
+}
+
+// Gram-Schmidt on Gaussian rows gives the Haar measure. Each thread keeps its own columns, and a second pass removes
+// what rounding left of the first.
+void random_orthogonal_kernel(const Call& call) {
+    const Array clock = call.in(0), matrix = call.out(0);
+    const uint64_t name = hash_name(call.get<std::string>("name"));
+    for_teams(call, 1, matrix.columns, [=] LATHE_DEVICE(const Team& team, int64_t) {
+        const int64_t size = matrix.columns;
+        const auto dot = [&](const float* a, const float* b) {
+            float total = 0;
+            for (int64_t c = team.rank; c < size; c += team.size) total += a[c] * b[c];
+            return team.sum(total);
+        };
+        for (int64_t r = 0; r < size; ++r) {
+            float* row = matrix.as<float>() + r * size;
+            for (int64_t c = team.rank; c < size; c += team.size)
+                row[c] = Draws(name, *clock.as<Clock>()).normal(r * size + c);
+            for (int64_t visit = 0; visit < 2 * r; ++visit) {
+                const float* earlier = matrix.as<float>() + visit % r * size;
+                const float overlap = dot(row, earlier);
+                for (int64_t c = team.rank; c < size; c += team.size) row[c] -= overlap * earlier[c];
+            }
+            const float inverse = 1 / sqrtf(dot(row, row));
+            for (int64_t c = team.rank; c < size; c += team.size) row[c] *= inverse;
+        }
+    });
+}
+
+// The result is laid out like the operand: transposed, where that is quantized along the columns.
+void rounding_draws_kernel(const Call& call) {
+    const Array clock = call.in(0), y = call.out(0);
+    const bool transposed = call.get<bool>("along_columns");
+    const RoundingDraws draws(call.signature.attributes, transposed, transposed ? y.rows : y.columns);
+    for_each(call, y.size() / span, [=] LATHE_DEVICE(int64_t item) {
+        const int64_t row = item * span / y.columns, column = item * span % y.columns;
+        store_whole(y, item * span, draws.at(*clock.as<Clock>(), transposed ? column : row, transposed ? row : column));
+    });
+}
+
+void unrotate_kernel(const Call& call) {
+    const Array g = call.in(0), mask = call.in(1), signs = call.in(2), addend = call.in(3), dx = call.out(0);
+    const int size = call.get<int>("size");
+    const auto entry = static_cast<float>(1 / std::sqrt(static_cast<double>(size)));
+    for_each(call, g.size() / span, [=] LATHE_DEVICE(int64_t item) {
+        const Pack<span> incoming = load_whole<span>(g, item * span);
+        const uint32_t passing = mask ? mask.as<uint32_t>()[item] : ~0U;
+        // A product, unlike a selection, lets a masked NaN through to the overflow check.
+        Pack<span> values =
+            make_pack<span>([&](int i) { return incoming[i] * ((passing & lane_bit(i)) != 0 ? entry : 0.F); });
+        hadamard(values, size);
+        if (signs) values = values * repeated_signs(signs);
+        if (addend) values = values + load_whole<span>(addend, item * span);
+        store_whole(dx, item * span, values);
+    });
+}
+
+LATHE_PLUGIN(kernel({"random_signs", random_signs_kernel}), kernel({"hadamard_matrix", hadamard_matrix_kernel}),
+             kernel({"random_orthogonal", random_orthogonal_kernel}), kernel({"rounding_draws", rounding_draws_kernel}),
+             kernel({"unrotate", unrotate_kernel}));
+
+}  // namespace
+}  // namespace lathe
