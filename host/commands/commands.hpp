@@ -1,0 +1,60 @@
+// Each command takes its parsed arguments and returns the exit status. Only main.cpp knows the command line.
+#pragma once
+
+#include "config/setting.hpp"
+
+namespace lathe::host {
+
+enum ExitStatus { exit_done = 0, exit_failed = 1, exit_bad_input = 2, exit_stopped = 75 };
+
+struct Source {
+    std::string name;  // an experiment file or a run
+    Strings overrides;
+};
+
+struct RunArguments {
+    Source experiment;
+    std::string out, from;
+};
+int run_command(const RunArguments& arguments);
+
+struct PluginsArguments {
+    std::string name, folder;
+    bool json = false;
+};
+int plugins_command(const PluginsArguments& arguments);
+
+struct CheckArguments {
+    std::string name, folder, device = "auto";
+};
+int check_command(const CheckArguments& arguments);
+
+struct BenchArguments {
+    Source experiment;
+    double seconds = 3;
+    bool json = false, profile = false;
+};
+int bench_command(const BenchArguments& arguments);
+
+struct DiffArguments {
+    Source a, b;
+    Strings overrides;
+    int64_t steps = 20;
+    double tolerance = 0;
+};
+int diff_command(const DiffArguments& arguments);
+
+struct EvalArguments {
+    Source run;
+    std::string batches = "all";
+    bool json = false;
+};
+int eval_command(const EvalArguments& arguments);
+
+struct SampleArguments {
+    Source run;
+    Strings options;  // of the evaluator, as KEY=VALUE
+};
+int sample_command(const SampleArguments& arguments);
+
+}  // namespace lathe::host

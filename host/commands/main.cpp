@@ -1,0 +1,152 @@
+#include <CLI/CLI.hpp>
+
+#include "commands.hpp"
+#include "log.hpp"
+#include "registry/registry.hpp"
+
+namespace lathe::host {
+namespace {
+
+using Command = std::function<int()>;
+
+void add_overrides(CLI::App& app, const char* flag, Strings& overrides,
+                   const char* help = "Override a setting, as in --set optimizer.lr=6e-4") {
+    // Taken as typed: CLI11 would split a [list] into several values.
+    app.add_option_function<std::string>(
+           flag, [&overrides](const std::string& assignment) { overrides.push_back(assignment); }, help)
+        ->type_name("KEY=VALUE")
+        ->trigger_on_parse();
+}
+
+void add_source(CLI::App& app, const char* name, const char* help, Source& source) {
+    app.add_option(name, source.name, help)->required()->type_name("");
+    add_overrides(app, "--set", source.overrides);
+}
+
+// The arguments live as long as the command that reads them.
+template <class Arguments>
+std::pair<CLI::App&, Arguments&> add_command(CLI::App& app, Command& chosen, const char* name, const char* help,
+                                             int (*run)(const Arguments&)) {
+    const auto arguments = std::make_shared<Arguments>();
+    CLI::App* command = app.add_subcommand(name, help);
+    command->callback([&chosen, arguments, run] { chosen = [arguments, run] { return run(*arguments); }; });
+    return {*command, *arguments};
+}
+
+void add_training_commands(CLI::App& app, Command& chosen) {
+    auto [run, running] = add_command(app, chosen, "run", "Train, or resume what is in the run directory", run_command);
+    add_source(run, "FILE", "The experiment", running.experiment);
+    run.add_option("--out", running.out, "The run directory (default: runs/ and the file's name)")->type_name("DIR");
+    run.add_option("--from", running.from, "Fork from another run's checkpoint, keeping its step and state")
+        ->type_name("RUN[:STEP]");
+    run.footer("SIGTERM, SIGINT and SIGUSR1 save the run and exit with status 75.");
+
+    auto [bench, timing] = add_command(app, chosen, "bench", "Time whole steps on synthetic batches", bench_command);
+    add_source(bench, "FILE", "The experiment", timing.experiment);
+    bench.add_option("--seconds", timing.seconds, "How long to measure")
+        ->capture_default_str()
+        ->check(CLI::NonNegativeNumber.description(""));
+    bench.add_flag("--profile", timing.profile, "Also time each op");
+    bench.add_flag("--json", timing.json, "Print JSON");
+
+    auto [diff, pair] =
+        add_command(app, chosen, "diff", "Find the first step and tensor at which two experiments part", diff_command);
+    diff.add_option("A", pair.a.name, "An experiment, or a run's")->required()->type_name("");
+    diff.add_option("B", pair.b.name, "The other")->required()->type_name("");
+    add_overrides(diff, "--set", pair.overrides, "Override a setting of both");
+    add_overrides(diff, "--set-a", pair.a.overrides, "Override a setting of A");
+    add_overrides(diff, "--set-b", pair.b.overrides, "Override a setting of B");
+    diff.add_option("--steps", pair.steps, "How many steps to compare")
+        ->capture_default_str()
+        ->check(CLI::PositiveNumber.description(""));
+    diff.add_option("--tolerance", pair.tolerance, "The relative L2 difference that counts as equal")
+        ->capture_default_str()
+        ->check(CLI::NonNegativeNumber.description(""));
+    diff.footer("Both start from their initial weights. The exit status is 1 if they differ.");
+}
+
+void add_stored_run_commands(CLI::App& app, Command& chosen) {
+    auto [eval, scoring] = add_command(app, chosen, "eval", "Score a checkpoint on the validation split", eval_command);
+    add_source(eval, "RUN", "A run directory, or RUN:STEP", scoring.run);
+    eval.add_option("--batches", scoring.batches, "A count, or all")->capture_default_str()->type_name("N");
+    eval.add_flag("--json", scoring.json, "Print JSON");
+
+    auto [sample, drawing] =
+        add_command(app, chosen, "sample", "Generate bytes or token ids from a checkpoint", sample_command);
+    add_source(sample, "RUN", "A run directory, or RUN:STEP", drawing.run);
+    const auto pass_on = [&app = sample, &options = drawing.options](const std::string& key, const char* type,
+                                                                     const char* help, auto as_toml) {
+        app.add_option_function<std::string>(
+               "--" + key, [=, &options](const std::string& value) { options.push_back(key + '=' + as_toml(value)); },
+               help)
+            ->type_name(type);
+    };
+    pass_on("prompt", "TEXT", "Text to continue, for models of bytes",
+            [](const std::string& raw) { return toml_text(Value(raw)); });
+    pass_on("ids", "ID,ID,...", "Token ids to continue", [](const std::string& raw) { return '[' + raw + ']'; });
+    pass_on("tokens", "N", "How many to generate (default: 200)", std::identity());
+    pass_on("temperature", "T", "0 always takes the likeliest token (default: 0.8)", std::identity());
+    pass_on("seed", "N", "Of the draws (default: 0)", std::identity());
+}
+
+void add_plugin_commands(CLI::App& app, Command& chosen) {
+    auto [plugins, listing] =
+        add_command(app, chosen, "plugins", "List the plugins, or one plugin's options", plugins_command);
+    plugins.add_option("NAME", listing.name, "A plugin, or the table train, eval or checkpoint")->type_name("");
+    plugins.add_flag("--json", listing.json, "Print JSON");
+
+    auto [check, checking] = add_command(app, chosen, "check", "Test ops and quantizers on a device", check_command);
+    check.add_option("NAME", checking.name, "An op, a quantizer or one case (default: all)")->type_name("");
+    check.add_option("--device", checking.device, "The device to compare with the CPU")
+        ->capture_default_str()
+        ->type_name("NAME");
+    check.footer(
+        "Each case runs forward and backward between guard bytes. It must repeat its bits, and agree with "
+        "its\ncomposed form, the CPU and finite differences.");
+
+    for (const auto& [command, folder] : {std::pair(&plugins, &listing.folder), std::pair(&check, &checking.folder)}) {
+        command->add_option("--plugins", *folder, "Also load the plugins in this folder")
+            ->check(CLI::ExistingDirectory.description(""))
+            ->type_name("DIR");
+    }
+}
+
+int dispatch(int count, char** words) {
+    CLI::App app("Lathe: a workbench for transformer pre-training research", "lathe");
+    app.set_version_flag("--version", LATHE_VERSION);
+    app.require_subcommand(1);
+    app.footer("Exit status: 0 done, 1 failed, 2 bad input, 75 stopped and resumable.");
+    Command chosen;
+    add_training_commands(app, chosen);
+    add_stored_run_commands(app, chosen);
+    add_plugin_commands(app, chosen);
+
+    Strings names;
+    for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+    const std::string first = count > 1 ? words[1] : "-";
+    require(first.starts_with('-') || std::find(names.begin(), names.end(), first) != names.end(),
+            "there is no command '", first, "'", suggestion(first, names));
+    try {
+        app.parse(count, words);
+    } catch (const CLI::ParseError& error) {
+        return app.exit(error) == 0 ? exit_done : exit_bad_input;
+    }
+    return chosen();
+}
+
+}  // namespace
+}  // namespace lathe::host
+
+int main(int count, char** words) {
+    using namespace lathe::host;
+    try {
+        host_table();
+        return dispatch(count, words);
+    } catch (const lathe::BadInput& error) {
+        report_error(error.what());
+        return exit_bad_input;
+    } catch (const std::exception& error) {
+        report_error(error.what());
+        return exit_failed;
+    }
+}

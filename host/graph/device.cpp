@@ -1,0 +1,48 @@
+#include "device.hpp"
+
+namespace lathe::host {
+
+Device::Device(const Registry& registry, const std::string& name) {
+    std::multimap<int64_t, Instance, std::greater<>> candidates;
+    for (const Plugin* plugin : registry.all("device")) {
+        if (name != "auto" && name != plugin->name()) continue;
+        const Instance instance(*plugin);
+        candidates.emplace(instance.facts().get<int64_t>("priority", 0), instance);
+    }
+    if (candidates.empty()) throw BadInput(registry.explain_missing("device", name));
+    for (const auto& [priority, candidate] : candidates) {
+        facts_ = {{"device", candidate.plugin().name()}};
+        candidate.call(&LatheDevice::open, facts_.sink(), &stream_);
+        if (!facts_.has("unavailable")) {
+            instance_ = candidate;
+            return;
+        }
+        passed_over_.push_back(
+            text(candidate.plugin().name(), " is unavailable: ", facts_.get<std::string>("unavailable")));
+    }
+    throw BadInput(join(passed_over_, "; "));
+}
+
+std::string Device::description() const {
+    return text(name(), " (", facts_.get("hardware", name()), ')', passed_over_.empty() ? "" : "; ",
+                join(passed_over_, "; "));
+}
+
+Memory Device::allocate(int64_t bytes, int32_t memory) const {
+    void* data = nullptr;
+    instance_->call(&LatheDevice::allocate, memory, std::max<int64_t>(bytes, 1), &data);
+    return {static_cast<std::byte*>(data), [owner = *instance_, memory](std::byte* owned) {
+                owner.plugin().table<LatheDevice>().release(owner.self(), memory, owned);
+            }};
+}
+
+std::shared_ptr<void> Device::record(const std::function<void()>& enqueue) const {
+    instance_->call(&LatheDevice::begin_recording);
+    enqueue();
+    void* recording = nullptr;
+    instance_->call(&LatheDevice::end_recording, &recording);
+    return {recording,
+            [owner = *instance_](void* owned) { owner.plugin().table<LatheDevice>().discard(owner.self(), owned); }};
+}
+
+}  // namespace lathe::host

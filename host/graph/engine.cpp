@@ -1,0 +1,167 @@
+#include "engine.hpp"
+
+#include <cstring>
+#include <lathe/numbers.hpp>
+
+namespace lathe::host {
+namespace {
+
+constexpr int64_t guard_bytes = 256;
+constexpr std::byte guard_value{0xFF};  // NaN in every float type
+
+template <class Stored, class Convert>
+std::vector<float> converted(const Bytes& bytes, Convert convert) {
+    std::vector<float> values(bytes.size() / sizeof(Stored));
+    for (size_t i = 0; i < values.size(); ++i) {
+        Stored stored{};
+        std::memcpy(&stored, &bytes[i * sizeof stored], sizeof stored);
+        values[i] = static_cast<float>(convert(stored));
+    }
+    return values;
+}
+
+}  // namespace
+
+std::vector<float> to_floats(DType dtype, const Bytes& bytes) {
+    switch (dtype) {
+        case f32:
+            return converted<float>(bytes, std::identity());
+        case bf16:
+            return converted<uint16_t>(bytes, from_bf16);
+        case f8_e4m3:
+            return converted<uint8_t>(bytes, E4M3::decode);
+        case f8_e5m2:
+            return converted<uint8_t>(bytes, E5M2::decode);
+        case i32:
+            return converted<int32_t>(bytes, std::identity());
+        case i64:
+            return converted<int64_t>(bytes, std::identity());
+        default:
+            return converted<uint8_t>(bytes, std::identity());
+    }
+}
+
+Footprint footprint_of(const std::vector<Blueprint>& blueprints, const std::set<std::string>& resident) {
+    Footprint footprint;
+    std::set<std::string> counted = resident;
+    for (const Blueprint& blueprint : blueprints) {
+        for (const Variable& variable : blueprint.variables) {
+            if (counted.insert(variable.name).second)
+                footprint.variables += round_up(variable.type.bytes(), arena_alignment);
+        }
+        for (const auto& [phase, plan] : blueprint.plans) {
+            footprint.scratch = std::max(footprint.scratch, plan.scratch);
+            footprint.workspace = std::max(footprint.workspace, plan.workspace);
+        }
+    }
+    return footprint;
+}
+
+std::vector<Programs> Engine::load(std::vector<Blueprint> blueprints) {
+    std::set<std::string> resident;
+    for (const Variable& variable : variables_) resident.insert(variable.name);
+    const Footprint added = footprint_of(blueprints, resident);
+    footprint_ = {footprint_.variables + added.variables, footprint_.scratch + added.scratch,
+                  footprint_.workspace + added.workspace};
+    std::byte* const arena = allocations_.emplace_back(device_.allocate(added.total())).get();
+
+    std::byte* next = arena;
+    std::vector<Programs> loaded;
+    for (Blueprint& blueprint : blueprints) {
+        for (const Variable& variable : blueprint.variables) {
+            if (const Variable* known = find(variable.name)) {
+                if (known->type != variable.type)
+                    throw Error(text(variable.name, " is both ", known->type, " and ", variable.type));
+                continue;
+            }
+            by_name_[variable.name] = {variables_.size(),
+                                       guarded_ ? allocate_guarded(variable.name, variable.type.bytes()) : next};
+            variables_.push_back(variable);
+            next += round_up(variable.type.bytes(), arena_alignment);
+        }
+        Programs& programs = loaded.emplace_back();
+        for (auto& [phase, plan] : blueprint.plans) {
+            programs.emplace(phase, instantiate(std::move(plan), arena + added.variables, arena + added.arena()));
+        }
+    }
+    return loaded;
+}
+
+Programs Engine::load(Blueprint blueprint) {
+    std::vector<Blueprint> one;
+    one.push_back(std::move(blueprint));
+    return std::move(load(std::move(one))[0]);
+}
+
+Program Engine::instantiate(Plan plan, std::byte* scratch, std::byte* workspace) {
+    std::vector<std::byte*> addresses, workspaces;
+    for (const Buffer& buffer : plan.buffers) {
+        if (!buffer.variable.empty()) {
+            addresses.push_back(address(buffer.variable));
+        } else {
+            addresses.push_back(guarded_ ? allocate_guarded("an output of " + buffer.writer, buffer.bytes)
+                                         : scratch + buffer.offset);
+        }
+    }
+    // The megabytes that a library asks for are shared even so.
+    for (const Step& step : plan.steps) {
+        const bool own = guarded_ && step.workspace > 0 && step.workspace < (int64_t{8} << 20U);
+        workspaces.push_back(own ? allocate_guarded("the workspace of " + step.op->name(), step.workspace) : workspace);
+    }
+    return {device_, std::move(plan), std::move(addresses), workspaces, graphs_};
+}
+
+std::byte* Engine::allocate_guarded(const std::string& owner, int64_t bytes) {
+    const Bytes pattern(bytes + 2 * guard_bytes, guard_value);
+    std::byte* const start = allocations_.emplace_back(device_.allocate(std::ssize(pattern))).get();
+    device_.copy(start, pattern.data(), std::ssize(pattern));
+    device_.wait();
+    return guards_.emplace_back(Guarded{owner, start + guard_bytes, bytes}).data;
+}
+
+Strings Engine::broken_guards() const {
+    std::vector<Bytes> found(guards_.size(), Bytes(2 * guard_bytes));
+    for (size_t i = 0; i < guards_.size(); ++i) {
+        device_.copy(found[i].data(), guards_[i].data - guard_bytes, guard_bytes);
+        device_.copy(found[i].data() + guard_bytes, guards_[i].data + guards_[i].bytes, guard_bytes);
+    }
+    device_.wait();
+    Strings owners;
+    for (size_t i = 0; i < guards_.size(); ++i) {
+        if (found[i] != Bytes(2 * guard_bytes, guard_value)) owners.push_back(guards_[i].owner);
+    }
+    return owners;
+}
+
+const Variable* Engine::find(const std::string& name) const {
+    const auto found = by_name_.find(name);
+    return found != by_name_.end() ? &variables_[found->second.first] : nullptr;
+}
+
+std::byte* Engine::address(const std::string& name) const {
+    if (find(name) == nullptr) throw Error("there is no tensor " + name);
+    return by_name_.at(name).second;
+}
+
+Bytes Engine::read(const std::string& name) const {
+    const std::byte* source = address(name);
+    Bytes bytes(find(name)->type.bytes());
+    device_.copy(bytes.data(), source, std::ssize(bytes));
+    device_.wait();
+    return bytes;
+}
+
+std::vector<float> Engine::read_floats(const std::string& name) const {
+    const Bytes bytes = read(name);
+    return to_floats(find(name)->type.dtype, bytes);
+}
+
+void Engine::write(const std::string& name, std::span<const std::byte> bytes) const {
+    std::byte* target = address(name);
+    if (std::ssize(bytes) != find(name)->type.bytes())
+        throw Error(text(bytes.size(), " bytes do not fill ", name, ", which is ", find(name)->type));
+    device_.copy(target, bytes.data(), std::ssize(bytes));
+    device_.wait();
+}
+
+}  // namespace lathe::host

@@ -1,0 +1,23 @@
+// What happens to a graph between tracing and planning.
+#pragma once
+
+#include "graph/graph.hpp"
+
+namespace lathe::host {
+
+// By tensor id.
+using Gradients = std::map<LatheTensor, Tensor>;
+
+// The scheme that replaces a region's gradient, or null.
+using SchemeFor = std::function<const Instance*(const MarkedRegion&)>;
+
+// Appends the backward pass. `seeds` gives the outputs' gradients, and for a parameter what to add its own to.
+Gradients differentiate(Graph& graph, Gradients seeds, const SchemeFor& scheme_for = {});
+
+// Drops what no assignment needs and, unless fusion is off, applies every rewrite until none changes anything.
+void fuse(Graph& graph);
+
+// Moves what depends on the parameters alone from each micro-batch to the start of the update.
+void hoist(Graph& graph);
+
+}  // namespace lathe::host

@@ -1,0 +1,236 @@
+#include "plan.hpp"
+
+namespace lathe::host {
+namespace {
+
+// Hands out the smallest gap that fits.
+class Scratch {
+public:
+    int64_t take(int64_t bytes) {
+        auto best = gaps_.end();
+        for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
+            if (gap->second >= bytes && (best == gaps_.end() || gap->second < best->second)) best = gap;
+        }
+        const auto [offset, size] = *best;
+        gaps_.erase(best);
+        if (size > bytes) gaps_.emplace(offset + bytes, size - bytes);
+        peak_ = std::max(peak_, offset + bytes);
+        return offset;
+    }
+
+    void give_back(int64_t offset, int64_t bytes) {
+        auto gap = gaps_.emplace(offset, bytes).first;
+        if (gap != gaps_.begin() && std::prev(gap)->first + std::prev(gap)->second == offset) --gap;
+        for (auto next = std::next(gap); next != gaps_.end() && next->first == gap->first + gap->second;) {
+            gap->second += next->second;
+            next = gaps_.erase(next);
+        }
+    }
+
+    int64_t peak() const { return peak_; }
+
+private:
+    std::map<int64_t, int64_t> gaps_{{0, INT64_MAX}};
+    int64_t peak_ = 0;
+};
+
+class Planner {
+public:
+    Planner(const Graph& graph, Phase phase, std::set<std::string>& paths)
+        : graph_(graph),
+          order_(graph.schedule(phase)),
+          paths_(paths),
+          last_read_(graph.tensor_count(), -1),
+          places_(graph.tensor_count()),
+          destination_(graph.tensor_count()) {
+        for (const Assignment& assignment : graph.assignments()) {
+            if (assignment.phase == phase && assignment.variable != assignment.value)
+                assignments_.push_back(assignment);
+        }
+    }
+
+    Plan plan() {
+        find_lifetimes();
+        for (const Variable& variable : graph_.variables()) {
+            places_[variable.tensor.id()] =
+                add_buffer({variable.type.bytes(), variable.name}, -1, last_read_[variable.tensor.id()]);
+        }
+        for (int64_t index = 0; index < std::ssize(order_); ++index) add_step(index);
+        for (const Assignment& assignment : assignments_) add_copy(assignment);
+        lay_out_scratch();
+        return std::move(plan_);
+    }
+
+private:
+    struct Life {
+        int64_t first, last;  // step indices
+    };
+
+    static bool is_view(const GraphNode& node) { return (node.op->table<LatheOp>().flags & LATHE_OP_VIEW) != 0; }
+    int64_t end() const { return std::ssize(order_); }
+
+    // The inputs whose memory an output may take.
+    Tensors overwritable(const GraphNode& node, size_t output) const {
+        const auto& op = node.op->table<LatheOp>();
+        Tensors inputs;
+        for (int64_t i = 0; i < op.in_place_count; ++i) {
+            const auto operand = static_cast<size_t>(op.in_place[2 * i + 1]);
+            if (static_cast<size_t>(op.in_place[2 * i]) != output || operand >= node.inputs.size()) continue;
+            const Tensor input = node.inputs[operand];
+            if (input && graph_.type_of(input).bytes() == graph_.type_of(node.outputs[output]).bytes())
+                inputs.push_back(input);
+        }
+        return inputs;
+    }
+
+    // Backwards, so that a view extends the life of what it views, and a chain of in-place nodes learns the variable
+    // that it ends in.
+    void find_lifetimes() {
+        for (const Assignment& assignment : assignments_) {
+            last_read_[assignment.value.id()] = end();
+            destination_[assignment.value.id()] = assignment.variable;
+        }
+        for (int64_t index = end() - 1; index >= 0; --index) {
+            const GraphNode& node = graph_.node(order_[index]);
+            const int64_t until = is_view(node) ? last_read_[node.outputs[0].id()] : index;
+            for (const Tensor input : node.inputs) {
+                if (input) last_read_[input.id()] = std::max(last_read_[input.id()], until);
+            }
+            for (size_t output = 0; output < node.outputs.size(); ++output) {
+                if (!node.outputs[output] || !destination_[node.outputs[output].id()]) continue;
+                const Tensors inputs = overwritable(node, output);
+                if (!inputs.empty() && !destination_[inputs[0].id()])
+                    destination_[inputs[0].id()] = destination_[node.outputs[output].id()];
+            }
+        }
+    }
+
+    Place add_buffer(Buffer buffer, int64_t first, int64_t last) {
+        plan_.buffers.push_back(std::move(buffer));
+        lives_.push_back({first, last});
+        return {std::ssize(lives_) - 1};
+    }
+
+    // Whether nothing reads `buffer` any more, but for one operand that the output may overwrite.
+    bool is_free(int64_t buffer, int64_t index, const GraphNode& node, size_t output) const {
+        if (lives_[buffer].last != index) return lives_[buffer].last < index;
+        const auto within = [&](Tensor input) { return input && places_[input.id()].buffer == buffer; };
+        const Tensors allowed = overwritable(node, output);
+        return std::any_of(allowed.begin(), allowed.end(), within) &&
+               std::count_if(node.inputs.begin(), node.inputs.end(), within) == 1 &&
+               std::none_of(node.outputs.begin(), node.outputs.end(), within) &&
+               plan_.buffers[buffer].bytes == graph_.type_of(node.outputs[output]).bytes();
+    }
+
+    Place place_output(int64_t index, const GraphNode& node, size_t output) {
+        const Tensor tensor = node.outputs[output];
+        const int64_t last = std::max(index, last_read_[tensor.id()]);
+        Ints candidates;
+        if (const Tensor variable = destination_[tensor.id()]) candidates.push_back(places_[variable.id()].buffer);
+        for (const Tensor input : overwritable(node, output)) {
+            const int64_t buffer = places_[input.id()].buffer;
+            if (plan_.buffers[buffer].variable.empty()) candidates.push_back(buffer);
+        }
+        for (const int64_t buffer : candidates) {
+            if (!is_free(buffer, index, node, output)) continue;
+            lives_[buffer].last = last;
+            return {buffer};
+        }
+        return add_buffer({graph_.type_of(tensor).bytes(), "", node.op->name()}, index, last);
+    }
+
+    void add_step(int64_t index) {
+        const GraphNode& node = graph_.node(order_[index]);
+        if (is_view(node)) {
+            Place place = places_[node.inputs[0].id()];
+            place.offset += node.attributes.get<int64_t>("offset") * bits_of(graph_.type_of(node.inputs[0]).dtype) / 8;
+            places_[node.outputs[0].id()] = place;
+            return;
+        }
+        for (size_t output = 0; output < node.outputs.size(); ++output) {
+            if (node.outputs[output]) places_[node.outputs[output].id()] = place_output(index, node, output);
+        }
+        Step step = survey(node);
+        for (const Tensors* operands : {&node.inputs, &node.outputs}) {
+            for (const Tensor operand : *operands) {
+                step.places.push_back(operand ? places_[operand.id()] : Place());
+                step.bytes += graph_.type_of(operand).bytes();
+            }
+        }
+        plan_.workspace = std::max(plan_.workspace, round_up(step.workspace, arena_alignment));
+        plan_.steps.push_back(std::move(step));
+    }
+
+    Step survey(const GraphNode& node) {
+        const auto device = graph_.settings().get<std::string>("device");
+        Step step{node.op, graph_.kernel_for(node), graph_.sign(node)};
+        require(step.kernel != nullptr, "the op '", node.op->name(), "' of ", node.op->file.string(),
+                " has no kernel for ", device,
+                "; build its plugin where that device's compiler is present, or set train.device");
+        Record found;
+        step.kernel->check(
+            step.kernel->table<LatheKernel>().survey(step.kernel->abi->context, &step.signature->call, found.sink()));
+        const auto refusal = found.get("refusal", std::string());
+        require(refusal.empty(), "the op '", node.op->name(), "' cannot run on ", device, ": ", refusal);
+        if (const auto path = found.get("path", std::string()); !path.empty())
+            paths_.insert(text(node.op->name(), ": ", path));
+        step.workspace = found.get<int64_t>("workspace", 0);
+        node.op->check(node.op->table<LatheOp>().flops(node.op->abi->context, &step.signature->call, &step.flops));
+        return step;
+    }
+
+    void add_copy(const Assignment& assignment) {
+        const Place to = places_[assignment.variable.id()];
+        Place from = places_[assignment.value.id()];
+        const int64_t bytes = graph_.type_of(assignment.value).bytes();
+        if (from.buffer == to.buffer) return;
+        // An old value, still in its variable, which one of these copies may overwrite.
+        const auto overwrites = [&](const Assignment& other) {
+            return places_[other.variable.id()].buffer == from.buffer &&
+                   places_[other.value.id()].buffer != from.buffer;
+        };
+        if (std::any_of(assignments_.begin(), assignments_.end(), overwrites)) {
+            const Place aside = add_buffer({bytes, "", "a copy"}, 0, end());
+            plan_.first_copies.push_back({aside, std::exchange(from, aside), bytes});
+        }
+        plan_.last_copies.push_back({to, from, bytes});
+    }
+
+    void lay_out_scratch() {
+        std::vector<Ints> born(end() + 1), dying(end() + 1);
+        for (int64_t buffer = 0; buffer < std::ssize(lives_); ++buffer) {
+            if (!plan_.buffers[buffer].variable.empty()) continue;
+            born[lives_[buffer].first].push_back(buffer);
+            dying[lives_[buffer].last].push_back(buffer);
+        }
+        Scratch scratch;
+        const auto size = [&](int64_t buffer) {
+            return round_up(std::max<int64_t>(1, plan_.buffers[buffer].bytes), arena_alignment);
+        };
+        for (int64_t index = 0; index <= end(); ++index) {
+            for (const int64_t buffer : born[index]) plan_.buffers[buffer].offset = scratch.take(size(buffer));
+            for (const int64_t buffer : dying[index]) scratch.give_back(plan_.buffers[buffer].offset, size(buffer));
+        }
+        plan_.scratch = scratch.peak();
+    }
+
+    const Graph& graph_;
+    Ints order_;
+    std::set<std::string>& paths_;
+    std::vector<Assignment> assignments_;
+    Ints last_read_;
+    std::vector<Place> places_;
+    Tensors destination_;  // the variable whose memory a tensor should be computed in
+    std::vector<Life> lives_;
+    Plan plan_;
+};
+
+}  // namespace
+
+Blueprint make_blueprint(const Graph& graph, std::initializer_list<Phase> phases) {
+    Blueprint blueprint{graph.variables(), {}, graph.notes, graph.used};
+    for (const Phase phase : phases) blueprint.plans.emplace(phase, Planner(graph, phase, blueprint.paths).plan());
+    return blueprint;
+}
+
+}  // namespace lathe::host

@@ -1,0 +1,58 @@
+// A phase as a list of launches, with a place for every tensor. Planning needs no device.
+#pragma once
+
+#include "graph/graph.hpp"
+
+namespace lathe::host {
+
+// A variable's memory, or a stretch of the scratch space that all plans share.
+struct Buffer {
+    int64_t bytes;
+    std::string variable;
+    std::string writer;  // the op, for messages
+    int64_t offset = 0;
+};
+
+struct Place {
+    int64_t buffer = -1;  // none, for an absent operand
+    int64_t offset = 0;
+};
+
+struct Step {
+    const Plugin* op;
+    const Plugin* kernel;
+    std::shared_ptr<Signed> signature;
+    std::vector<Place> places;  // of the inputs, then the outputs
+    int64_t workspace;
+    double flops;
+    int64_t bytes;  // of all operands
+};
+
+struct Copy {
+    Place to;
+    Place from;
+    int64_t bytes;
+};
+
+struct Plan {
+    std::vector<Buffer> buffers;
+    std::vector<Copy> first_copies;  // of variables that are assigned to others and then overwritten
+    std::vector<Step> steps;
+    std::vector<Copy> last_copies;  // of values that could not be computed in their variable
+    int64_t scratch = 0;
+    int64_t workspace = 0;
+};
+
+// All that is left of a graph.
+struct Blueprint {
+    std::vector<Variable> variables;
+    std::map<Phase, Plan> plans;
+    std::set<std::string> paths;
+    std::set<const Plugin*> used;
+};
+
+inline constexpr int64_t arena_alignment = 256;
+
+Blueprint make_blueprint(const Graph& graph, std::initializer_list<Phase> phases);
+
+}  // namespace lathe::host

@@ -1,0 +1,68 @@
+#include "log.hpp"
+
+#include <lathe/abi/host.h>
+#include <spdlog/logger.h>
+#include <spdlog/sinks/basic_file_sink.h>
+#include <spdlog/sinks/ringbuffer_sink.h>
+#include <spdlog/sinks/stdout_sinks.h>
+
+#include <mutex>
+
+namespace lathe::host {
+namespace {
+
+spdlog::logger plain_logger(spdlog::sink_ptr sink) {
+    spdlog::logger logger("", std::move(sink));
+    logger.set_pattern("%v");
+    logger.flush_on(spdlog::level::info);
+    return logger;
+}
+
+struct Log {
+    std::mutex mutex;
+    spdlog::logger out = plain_logger(std::make_shared<spdlog::sinks::stdout_sink_st>());
+    spdlog::logger errors = plain_logger(std::make_shared<spdlog::sinks::stderr_sink_st>());
+    std::shared_ptr<spdlog::sinks::ringbuffer_sink_st> early = std::make_shared<spdlog::sinks::ringbuffer_sink_st>(256);
+    spdlog::logger file = plain_logger(early);
+    bool status_shown = false;
+
+    void show_status(std::string_view line) {
+        if (status_shown || !line.empty()) fmt::print("\r\x1b[K{}", line);
+        std::fflush(stdout);
+        status_shown = !line.empty();
+    }
+
+    void write(spdlog::logger& terminal, std::string_view prefix, std::string_view line) {
+        show_status("");
+        terminal.info("{}{}", prefix, line);
+        file.info("{}{}", prefix, line);
+    }
+};
+
+Log& log() {
+    static Log instance;
+    return instance;
+}
+
+}  // namespace
+
+void write_log(int level, std::string_view line) {
+    const std::lock_guard lock(log().mutex);
+    if (level == LATHE_LOG_STATUS) return log().show_status(line);
+    level == LATHE_LOG_INFO ? log().write(log().out, "", line) : log().write(log().errors, "warning: ", line);
+}
+
+void report_error(std::string_view message) {
+    const std::lock_guard lock(log().mutex);
+    log().write(log().errors, "error: ", message);
+}
+
+void copy_log_to(const std::filesystem::path& file) {
+    const std::lock_guard lock(log().mutex);
+    log().file = plain_logger(std::make_shared<spdlog::sinks::basic_file_sink_st>(file.string()));
+    for (const auto& message : log().early->last_raw()) log().file.info("{}", message.payload);
+}
+
+void log_to_standard_error() { log().out = log().errors; }
+
+}  // namespace lathe::host

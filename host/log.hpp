@@ -1,0 +1,18 @@
+// All that the program and its plugins print.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+namespace lathe::host {
+
+void write_log(int level, std::string_view line);
+void report_error(std::string_view message);
+
+// From now on, and back to the start of the process, everything printed is appended to `file` too.
+void copy_log_to(const std::filesystem::path& file);
+
+// Leaves standard output to a command's result.
+void log_to_standard_error();
+
+}  // namespace lathe::host

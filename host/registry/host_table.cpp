@@ -1,0 +1,138 @@
+// The C functions that plugins call, each a thin entry into the host.
+#include "graph/graph.hpp"
+#include "log.hpp"
+#include "train/probe.hpp"
+
+namespace lathe::host {
+namespace {
+
+using detail::guard;
+
+thread_local std::string last_error;
+
+Graph& graph_of(LatheGraph* handle) { return *static_cast<Graph*>(handle); }
+
+void fill_basics(LatheHost& table) {
+    table.fail = [](LatheStatus status, const char* message) {
+        last_error = std::string(message);
+        return status;
+    };
+    table.error = [] { return last_error.c_str(); };
+    table.log = [](int32_t level, const char* line, int64_t length) {
+        return guard([&] { write_log(level, std::string_view(line, length)); });
+    };
+    table.option = [](LatheOptions* options, const char* key, LatheValue fallback, const char* help, int32_t flags,
+                      LatheSink value) {
+        return guard([&] {
+            Record{{key, static_cast<Section*>(options)->declare(key, detail::from_abi(fallback), help, flags)}}
+                .put_into(value);
+        });
+    };
+    table.reject = [](LatheOptions* options, const char* key, const char* reason) {
+        return guard([&] { static_cast<Section*>(options)->reject(key, reason); });
+    };
+    table.forward = [](LatheRun* run, LatheRecord sample, const char* output, LatheSink result) {
+        return guard([&] {
+            if (run == nullptr) throw Error("only an evaluator can run the model");
+            Record{{output, static_cast<Probe*>(run)->forward(Record(sample), output)}}.put_into(result);
+        });
+    };
+}
+
+void fill_building(LatheHost& table) {
+    table.settings = [](LatheGraph* graph, LatheSink settings) {
+        return guard([&] { graph_of(graph).settings().put_into(settings); });
+    };
+    table.type_of = [](LatheGraph* graph, LatheTensor tensor, LatheType* type) {
+        return guard([&] { *type = detail::to_abi(graph_of(graph).type_of(Tensor(tensor))); });
+    };
+    table.emit = [](LatheGraph* graph, const char* op, const LatheTensor* inputs, int64_t count, LatheRecord attributes,
+                    LatheSink result) {
+        return guard([&] {
+            Record{{"outputs", graph_of(graph).emit(op, Tensors(inputs, inputs + count), Record(attributes))}}.put_into(
+                result);
+        });
+    };
+    table.variable = [](LatheGraph* graph, const char* name, int32_t storage, const char* role, LatheTensor initial,
+                        LatheTensor* variable) {
+        return guard([&] {
+            const Tensor made =
+                graph_of(graph).variable({name, graph_of(graph).type_of(Tensor(initial)), storage, role});
+            graph_of(graph).assign(Phase::initialise, made, Tensor(initial));
+            *variable = made.id();
+        });
+    };
+    table.assign = [](LatheGraph* graph, LatheTensor variable, LatheTensor value, int32_t phase) {
+        return guard([&] {
+            if (graph_of(graph).frozen) return;
+            graph_of(graph).assign(phase == LATHE_EACH_UPDATE ? Phase::update : Phase::micro_batch, Tensor(variable),
+                                   Tensor(value));
+        });
+    };
+    table.name = [](LatheGraph* graph, const char* name, LatheTensor* tensor) {
+        return guard([&] { *tensor = graph_of(graph).name(name, Tensor(*tensor)).id(); });
+    };
+    table.find = [](LatheGraph* graph, const char* name, LatheTensor* tensor) {
+        return guard([&] { *tensor = graph_of(graph).find(name).id(); });
+    };
+    table.begin_region = [](LatheGraph* graph, const char* kind, const char* name, LatheRecord inputs) {
+        return guard([&] { graph_of(graph).begin_region(kind, name, Record(inputs)); });
+    };
+    table.end_region = [](LatheGraph* graph, LatheRecord outputs) {
+        return guard([&] { graph_of(graph).end_region(Record(outputs)); });
+    };
+    table.call_slot = [](LatheGraph* graph, const char* layer, const char* slot, LatheRecord request,
+                         LatheSink result) {
+        return guard([&] {
+            const auto& lookup = graph_of(graph).slots;
+            if (const Instance* builder = lookup ? lookup(layer, slot) : nullptr)
+                builder->build(graph, Record(request)).put_into(result);
+        });
+    };
+    table.note = [](LatheGraph* graph, const char* path) { return guard([&] { graph_of(graph).notes.insert(path); }); };
+}
+
+void fill_rewriting(LatheHost& table) {
+    table.nodes = [](LatheGraph* graph, const char* op, LatheSink result) {
+        return guard([&] { Record{{"nodes", graph_of(graph).nodes_of(op)}}.put_into(result); });
+    };
+    table.node = [](LatheGraph* graph, int64_t id, LatheSink result, LatheSink attributes) {
+        return guard([&] {
+            const GraphNode& node = graph_of(graph).node(id);
+            if (!node.alive) return;
+            Record{{"op", node.op->name()},
+                   {"inputs", node.inputs},
+                   {"outputs", node.outputs},
+                   {"position", node.position}}
+                .put_into(result);
+            node.attributes.put_into(attributes);
+        });
+    };
+    table.edges = [](LatheGraph* graph, LatheTensor tensor, LatheSink result) {
+        return guard([&] {
+            const Symbol& symbol = graph_of(graph).symbol(Tensor(tensor));
+            Record{{"producer", symbol.producer}, {"users", symbol.users}, {"kept", !symbol.assignments.empty()}}
+                .put_into(result);
+        });
+    };
+    table.place = [](LatheGraph* graph, int64_t node) { return guard([&] { graph_of(graph).place(node); }); };
+    table.replace = [](LatheGraph* graph, LatheTensor old, LatheTensor replacement) {
+        return guard([&] { graph_of(graph).replace(Tensor(old), Tensor(replacement)); });
+    };
+}
+
+}  // namespace
+
+const LatheHost& host_table() {
+    static const LatheHost table = [] {
+        LatheHost filled{LATHE_SIZE_THROUGH(LatheHost, forward)};
+        fill_basics(filled);
+        fill_building(filled);
+        fill_rewriting(filled);
+        return filled;
+    }();
+    detail::host = &table;
+    return table;
+}
+
+}  // namespace lathe::host

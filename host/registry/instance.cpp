@@ -1,0 +1,33 @@
+#include "instance.hpp"
+
+namespace lathe::host {
+
+Instance::Instance(const Plugin& plugin, std::shared_ptr<Section> section)
+    : plugin_(&plugin), section_(std::move(section)) {
+    const LathePlugin& abi = *plugin.abi;
+    if (abi.create != nullptr) {
+        void* created = nullptr;
+        const LatheStatus status = abi.create(abi.context, section_.get(), &created);
+        if (status == LATHE_BAD_INPUT) section_->refuse_misspelt();
+        plugin.check(status);
+        self_.reset(created, [&abi](void* self) {
+            if (abi.destroy != nullptr) abi.destroy(self);
+        });
+    }
+    section_->refuse_unknown();
+    if (abi.describe != nullptr) plugin.check(abi.describe(self(), facts_.sink()));
+}
+
+Record Instance::build(LatheGraph* graph, const Record& request) const {
+    Record result;
+    call(&LatheBuilder::build, graph, *Lent(request), result.sink());
+    return result;
+}
+
+Record Instance::on(const char* event, const Record& facts, LatheRun* run) const {
+    Record result;
+    call(&LatheHook::on, event, *Lent(facts), run, result.sink());
+    return result;
+}
+
+}  // namespace lathe::host

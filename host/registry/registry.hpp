@@ -1,0 +1,66 @@
+// Finding and loading plugin libraries.
+#pragma once
+
+#include "config/section.hpp"
+
+namespace lathe::host {
+
+// Fills the table that plugins call back through, and points this program's own use of the SDK at it.
+const LatheHost& host_table();
+
+struct Plugin {
+    const LathePlugin* abi;
+    fs::path file;
+    bool installed;  // it came with Lathe
+
+    std::string kind() const { return abi->kind; }
+    std::string name() const { return abi->name; }
+
+    template <class Table>
+    const Table& table() const {
+        return *static_cast<const Table*>(abi->table);
+    }
+
+    // Throws what the plugin reported. Unless the input was at fault, the message names the plugin and its file.
+    void check(LatheStatus status) const;
+};
+
+struct LoadFailure {
+    fs::path file;
+    std::string cause;
+    bool other_abi = false;
+};
+
+// Throws a LoadFailure. Libraries stay loaded until the process ends.
+const LatheLibrary& load_library(const fs::path& file);
+
+fs::path install_plugin_folder();
+
+class Registry {
+public:
+    // Loads the install's folder, those of LATHE_PLUGIN_PATH, and `local` if that exists.
+    explicit Registry(const fs::path& local = {});
+    Registry(const Registry&) = delete;
+    Registry& operator=(const Registry&) = delete;
+
+    void add(const LatheLibrary& library, const fs::path& file, bool installed);
+
+    // Null if there is none; throws if two libraries claim the name.
+    const Plugin* find(const std::string& kind, const std::string& name) const;
+    // In order of kind and name. An empty kind gives them all.
+    std::vector<const Plugin*> all(const std::string& kind = {}) const;
+    // Why there is no such plugin, with the nearest name and the libraries that did not load.
+    std::string explain_missing(const std::string& kind, const std::string& name) const;
+
+    // A library of another major ABI is refused, since nothing can tell whether the experiment needs it.
+    void refuse_other_abis() const;
+
+private:
+    void add_folder(const fs::path& folder, bool installed);
+
+    std::multimap<std::pair<std::string, std::string>, Plugin> plugins_;
+    std::vector<fs::path> files_;
+    std::vector<LoadFailure> failures_;
+};
+
+}  // namespace lathe::host

@@ -1,0 +1,154 @@
+#include "checkpoint.hpp"
+
+#include <unistd.h>
+
+#include <charconv>
+
+#include "files.hpp"
+#include "json.hpp"
+#include "safetensors.hpp"
+
+namespace lathe::host {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, updates, micro_batches, samples, tokens, skips, seconds)
+
+namespace {
+
+constexpr int format_version = 1;
+constexpr std::array<std::pair<const char*, int32_t>, 2> tensor_files{
+    {{"model.safetensors", LATHE_PARAMETER}, {"state.safetensors", LATHE_STATE}}};
+
+// A checkpoint that this version cannot judge is not damaged, and must not be passed over.
+struct NewerFormat : BadInput {
+    using BadInput::BadInput;
+};
+
+void write_files(const fs::path& directory, const Engine& engine, const Progress& progress) {
+    nlohmann::json state{{"format", format_version}, {"progress", progress}};
+    for (const auto& [file, storage] : tensor_files) {
+        std::vector<StoredTensor> tensors;
+        for (const Variable& variable : engine.variables()) {
+            if (variable.storage == storage) tensors.push_back({variable.name, variable.type});
+        }
+        write_safetensors(directory / file, tensors, [&](const std::string& name) { return engine.read(name); });
+        state["checksums"][file] = hash_file(directory / file);
+    }
+    state["checksum"] = hash_text(state.dump());
+    write_atomically(directory / "state.json", state.dump(2) + '\n');
+}
+
+}  // namespace
+
+Strings Checkpoint::load(const Engine& engine) const {
+    Strings missing;
+    for (const auto& [file, storage] : tensor_files) {
+        const Safetensors stored(directory / file);
+        for (const Variable& variable : engine.variables()) {
+            if (variable.storage != storage) continue;
+            if (storage == LATHE_STATE && !stored.tensors().contains(variable.name)) {
+                missing.push_back(variable.name);
+                continue;
+            }
+            require(stored.type(variable.name) == variable.type, variable.name, " is ", stored.type(variable.name),
+                    " in ", directory.string(), ", and ", variable.type, " in this experiment");
+            engine.write(variable.name, stored.read(variable.name));
+        }
+        for (const auto& [name, tensor] : stored.tensors()) {
+            require(storage != LATHE_PARAMETER || engine.find(name) != nullptr, directory.string(),
+                    " has the parameter ", name, ", which this experiment lacks");
+        }
+    }
+    return missing;
+}
+
+Ints Checkpoints::steps() const {
+    Ints found;
+    if (!fs::is_directory(folder_)) return found;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
+        const std::string name = entry.path().filename();
+        int64_t step = -1;
+        if (name.starts_with("step-"))
+            std::from_chars(name.data() + name.find('-') + 1, name.data() + name.size(), step);
+        if (entry.path() == directory_of(step)) found.push_back(step);
+    }
+    std::sort(found.begin(), found.end());
+    return found;
+}
+
+Checkpoint Checkpoints::at(int64_t step) const {
+    const fs::path directory = directory_of(step);
+    require(fs::is_directory(directory), folder_.string(), " has no step ", step, "; it has ",
+            steps().empty() ? "none" : join(steps()));
+    auto state = nlohmann::json::parse(read_file(directory / "state.json"), nullptr, false);
+    const bool readable = state.is_object() && state.contains("checksum");
+    const nlohmann::json checksum = readable ? state["checksum"] : nullptr;
+    if (readable) state.erase("checksum");
+    require(readable && checksum == hash_text(state.dump()), (directory / "state.json").string(), " is damaged");
+    if (state.at("format") != format_version) {
+        throw NewerFormat(
+            text(directory.string(), " has format ", state.at("format").dump(), ", which needs a newer Lathe"));
+    }
+    for (const auto& [file, storage] : tensor_files) {
+        require(state.at("checksums").at(file) == hash_file(directory / file), (directory / file).string(),
+                " is damaged: its checksum differs");
+    }
+    return {directory, state.at("progress").get<Progress>()};
+}
+
+std::optional<Checkpoint> Checkpoints::latest() const {
+    const Ints all = steps();
+    for (auto step = all.rbegin(); step != all.rend(); ++step) {
+        try {
+            return at(*step);
+        } catch (const NewerFormat&) {
+            throw;
+        } catch (const BadInput& damage) {
+            warn(damage.what());
+        }
+    }
+    require(all.empty(), "every checkpoint in ", folder_.string(),
+            " is damaged; restore one, or remove that folder to start again");
+    return std::nullopt;
+}
+
+void Checkpoints::save(const Engine& engine, const Progress& progress,
+                       const std::function<void()>& before_publishing) const {
+    const fs::path aside = folder_ / text("partial-", progress.step, '-', getpid());
+    try {
+        fs::create_directories(aside);
+        write_files(aside, engine, progress);
+        before_publishing();
+        fs::rename(aside, directory_of(progress.step));
+    } catch (...) {
+        std::error_code ignored;
+        fs::remove_all(aside, ignored);
+        throw;
+    }
+    sync_directory(folder_);
+}
+
+void Checkpoints::prune(const CheckpointSettings& settings) const {
+    const Ints all = steps();
+    for (int64_t i = 0; i < std::ssize(all) - settings.keep; ++i) {
+        if (settings.is_milestone(all[i])) continue;
+        // Renamed first, so that a crash leaves no half of a checkpoint under its name.
+        const fs::path doomed = folder_ / text("partial-", all[i]);
+        fs::rename(directory_of(all[i]), doomed);
+        fs::remove_all(doomed);
+    }
+}
+
+void Checkpoints::set_aside_after(int64_t step) const {
+    if (!fs::is_directory(folder_)) return;
+    for (const fs::path& entry : std::vector<fs::path>(fs::directory_iterator(folder_), {})) {
+        if (entry.filename().string().starts_with("partial-")) fs::remove_all(entry);
+    }
+    for (const int64_t later : steps()) {
+        if (later <= step) continue;
+        const fs::path damaged = folder_ / text("damaged-", later);
+        fs::remove_all(damaged);
+        fs::rename(directory_of(later), damaged);
+    }
+}
+
+}  // namespace lathe::host

@@ -1,0 +1,57 @@
+// The checkpoints of a run: checkpoints/step-N/ with model.safetensors, state.safetensors and state.json.
+#pragma once
+
+#include "graph/engine.hpp"
+#include "train/settings.hpp"
+
+namespace lathe::host {
+
+// All the state of a run that is not a tensor.
+struct Progress {
+    int64_t step = 0;  // attempted updates
+    int64_t updates = 0;
+    int64_t micro_batches = 0;
+    int64_t samples = 0;
+    int64_t tokens = 0;
+    int64_t skips = 0;  // in a row
+    double seconds = 0;
+
+    // What schedules and evaluators read.
+    Record clocks() const {
+        return {{"step", step},       {"updates", updates}, {"micro_batches", micro_batches},
+                {"samples", samples}, {"tokens", tokens},   {"seconds", seconds}};
+    }
+};
+
+struct Checkpoint {
+    fs::path directory;
+    Progress progress;
+
+    // Fills the engine's parameters and state. Returns the state that the checkpoint lacks; a parameter that it lacks,
+    // or a tensor of another shape, is refused.
+    Strings load(const Engine& engine) const;
+};
+
+class Checkpoints {
+public:
+    explicit Checkpoints(const fs::path& run) : folder_(run / "checkpoints") {}
+
+    Ints steps() const;
+    // Verified against its checksums; throws BadInput that names the damaged part.
+    Checkpoint at(int64_t step) const;
+    // Warns of damaged ones on the way. None if there are no checkpoints; throws if all are damaged.
+    std::optional<Checkpoint> latest() const;
+
+    // Writes aside, syncs, calls `before_publishing` and renames.
+    void save(const Engine& engine, const Progress& progress, const std::function<void()>& before_publishing) const;
+    void prune(const CheckpointSettings& settings) const;
+    // Clears the way for a run that continues from `step`: later ones, which are damaged, are renamed.
+    void set_aside_after(int64_t step) const;
+
+private:
+    fs::path directory_of(int64_t step) const { return folder_ / text("step-", step); }
+
+    fs::path folder_;
+};
+
+}  // namespace lathe::host

@@ -1,0 +1,36 @@
+// Writing files so that a crash leaves the old one or the new one, and hashing them.
+#pragma once
+
+#include <cstdio>
+#include <memory>
+#include <span>
+
+#include "config/setting.hpp"
+
+namespace lathe::host {
+
+class OutputFile {
+public:
+    explicit OutputFile(fs::path path);
+
+    void write(std::span<const std::byte> bytes);
+    void write(std::string_view bytes) { write(std::as_bytes(std::span(bytes))); }
+    // Until this returns, nothing is known to be on disk.
+    void sync();
+
+private:
+    void ensure(bool succeeded) const;
+
+    fs::path path_;
+    std::unique_ptr<FILE, int (*)(FILE*)> file_;
+};
+
+void sync_directory(const fs::path& directory);
+void write_atomically(const fs::path& path, std::string_view content);
+std::string read_file(const fs::path& path);
+
+// XXH3, in hexadecimal.
+std::string hash_text(std::string_view content);
+std::string hash_file(const fs::path& path);
+
+}  // namespace lathe::host

@@ -1,0 +1,51 @@
+#include "identity.hpp"
+
+#include "files.hpp"
+
+namespace lathe::host {
+
+Identity::Identity(const Experiment& experiment, const Data& data, const std::set<const Plugin*>& used) {
+    for (const auto& section : experiment.sections()) {
+        for (const Section::Option& option : section->declared()) {
+            if (!section->incidental() && option.flags == 0)
+                add(toml_path(section->path(), option.key), toml_text(option.value));
+        }
+    }
+    add("the data's fingerprint", data.facts().get("fingerprint", std::string()));
+    for (const Instance* instance : experiment.decisive_plugins()) add_plugin(instance->plugin());
+    // Ops that came with Lathe are part of its build, and which of them run depends on the device.
+    for (const Plugin* plugin : used) {
+        if (plugin->installed) continue;
+        add_plugin(*plugin);
+        for (const Plugin* kernel : experiment.registry().all("kernel")) {
+            if (kernel->name().starts_with(plugin->name() + '@')) add_plugin(*kernel);
+        }
+    }
+}
+
+void Identity::add_plugin(const Plugin& plugin) {
+    add(text("the ", plugin.kind(), " plugin ", plugin.name()),
+        text("revision ", plugin.abi->revision, plugin.installed ? "" : " with file hash " + hash_file(plugin.file)));
+}
+
+std::string Identity::hash() const {
+    std::string canonical;
+    for (const auto& [key, value] : parts_) canonical += text(key, '=', value, '\n');
+    return hash_text(canonical);
+}
+
+Strings Identity::differences(const Identity& stored) const {
+    Parts keys = parts_;
+    keys.insert(stored.parts_.begin(), stored.parts_.end());
+    const auto value = [](const Parts& parts, const std::string& key) {
+        return parts.contains(key) ? parts.at(key) : "unset";
+    };
+    Strings lines;
+    for (const auto& [key, unused] : keys) {
+        const std::string was = value(stored.parts_, key), now = value(parts_, key);
+        if (was != now) lines.push_back(text(key, " was ", was, ", and is now ", now));
+    }
+    return lines;
+}
+
+}  // namespace lathe::host

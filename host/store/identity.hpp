@@ -1,0 +1,29 @@
+// What decides a run's numbers.
+#pragma once
+
+#include "train/session.hpp"
+
+namespace lathe::host {
+
+class Identity {
+public:
+    // By dotted key, as TOML text.
+    using Parts = std::map<std::string, std::string>;
+
+    explicit Identity(Parts parts) : parts_(std::move(parts)) {}
+    // `used` holds the ops and rewrites of the experiment's graphs.
+    Identity(const Experiment& experiment, const Data& data, const std::set<const Plugin*>& used);
+
+    void add(const std::string& key, const std::string& value) { parts_[key] = value; }
+    const Parts& parts() const { return parts_; }
+    std::string hash() const;
+    // A line for each key that differs.
+    Strings differences(const Identity& stored) const;
+
+private:
+    void add_plugin(const Plugin& plugin);
+
+    Parts parts_;
+};
+
+}  // namespace lathe::host

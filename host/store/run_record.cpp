@@ -1,0 +1,120 @@
+#include "run_record.hpp"
+
+#include <charconv>
+
+#include "files.hpp"
+#include "json.hpp"
+
+namespace lathe::host {
+namespace {
+
+constexpr int format_version = 1;
+
+Record record_from(const Json& object) {
+    Record record;
+    for (const auto& [key, value] : object.items()) {
+        if (value.is_boolean()) record.set(key, value.get<bool>());
+        if (value.is_number_integer()) record.set(key, value.get<int64_t>());
+        if (value.is_number_float()) record.set(key, value.get<double>());
+        if (value.is_string()) record.set(key, value.get<std::string>());
+    }
+    return record;
+}
+
+RunRecord parse(const Json& json) {
+    RunRecord record{json.at("state"),      json.at("reason"),
+                     json.at("step"),       json.at("steps"),
+                     json.at("parameters"), json.at("arena_bytes"),
+                     json.at("vocab"),      Identity(json.at("settings").get<Identity::Parts>())};
+    if (const Json& parent = json.at("parent"); !parent.is_null())
+        record.parent = {parent.at("path"), parent.at("identity"), parent.at("step")};
+    for (const Json& plugin : json.at("plugins")) {
+        record.plugins.push_back({plugin.at("kind"), plugin.at("name"), plugin.at("path"), plugin.at("revision")});
+    }
+    for (const Json& launch : json.at("launches")) {
+        record.launches.push_back({launch.at("started"), launch.at("step"), launch.at("version"),
+                                   record_from(launch.at("hardware")), launch.at("micro_batch"),
+                                   launch.at("paths").get<Strings>()});
+    }
+    return record;
+}
+
+}  // namespace
+
+std::optional<RunRecord> RunRecord::read(const fs::path& run) {
+    const fs::path file = run / "run.json";
+    if (!fs::exists(file)) return std::nullopt;
+    try {
+        const Json json = Json::parse(read_file(file));
+        require(json.at("format") == format_version, file.string(), " has format ", json.at("format").dump(),
+                ", which needs a newer Lathe");
+        return parse(json);
+    } catch (const Json::exception& error) {
+        throw BadInput(text(file.string(), " is damaged: ", error.what()));
+    }
+}
+
+void RunRecord::write(const fs::path& run) const {
+    Json json{{"format", format_version},
+              {"state", state},
+              {"reason", reason},
+              {"step", step},
+              {"steps", steps},
+              {"parameters", parameters},
+              {"arena_bytes", arena_bytes},
+              {"vocab", vocab},
+              {"identity", identity.hash()},
+              {"parent", nullptr}};
+    if (parent) json["parent"] = {{"path", parent->path}, {"identity", parent->identity}, {"step", parent->step}};
+    for (const Launch& launch : launches) {
+        json["launches"].push_back({{"started", launch.started},
+                                    {"step", launch.step},
+                                    {"version", launch.version},
+                                    {"hardware", to_json(launch.hardware)},
+                                    {"micro_batch", launch.micro_batch},
+                                    {"paths", launch.paths}});
+    }
+    for (const char* latest : {"version", "hardware", "paths"}) json[latest] = Json(json["launches"].back()[latest]);
+    for (const RecordedPlugin& plugin : plugins) {
+        json["plugins"].push_back(
+            {{"kind", plugin.kind}, {"name", plugin.name}, {"revision", plugin.revision}, {"path", plugin.path}});
+    }
+    json["settings"] = identity.parts();
+    write_atomically(run / "run.json", json_text(json));
+}
+
+StoredRun::StoredRun(const std::string& reference) : directory(reference) {
+    if (const size_t colon = reference.rfind(':'); colon != std::string::npos && !fs::exists(directory)) {
+        const char* end = reference.data() + reference.size();
+        const auto parsed = std::from_chars(reference.data() + colon + 1, end, step.emplace());
+        require(parsed.ec == std::errc() && parsed.ptr == end, reference, ": expected RUN or RUN:STEP");
+        directory = reference.substr(0, colon);
+    }
+    const std::optional<RunRecord> found = RunRecord::read(directory);
+    require(found.has_value(), directory.string(), " is not a run: it has no run.json");
+    record = *found;
+}
+
+Checkpoint StoredRun::checkpoint() const {
+    if (step) return Checkpoints(directory).at(*step);
+    const std::optional<Checkpoint> latest = Checkpoints(directory).latest();
+    require(latest.has_value(), directory.string(), " has no checkpoint yet");
+    return *latest;
+}
+
+std::unique_ptr<Experiment> StoredRun::experiment(const Strings& overrides) const {
+    const auto registry = std::make_shared<Registry>();
+    registry->refuse_other_abis();
+    for (const RecordedPlugin& plugin : record.plugins) {
+        require(registry->find(plugin.kind, plugin.name) != nullptr, directory.string(), " needs the ", plugin.kind,
+                " plugin '", plugin.name, "', which was in ", plugin.path, "; put its folder on LATHE_PLUGIN_PATH");
+    }
+    Setting file = read_experiment(directory / "experiment.toml");
+    // They play no part in reading a run, so their plugins need not be present.
+    file.entries.erase("loggers");
+    file.entries.erase("evaluators");
+    for (const std::string& assignment : overrides) file.merge(parse_override(assignment));
+    return std::make_unique<Experiment>(file, registry);
+}
+
+}  // namespace lathe::host

@@ -1,0 +1,61 @@
+// run.json, and opening a stored run.
+#pragma once
+
+#include "store/checkpoint.hpp"
+#include "store/identity.hpp"
+
+namespace lathe::host {
+
+struct Parent {
+    std::string path;
+    std::string identity;
+    int64_t step = 0;
+};
+
+struct RecordedPlugin {
+    std::string kind, name, path;
+    int32_t revision = 0;
+};
+
+// One start of the program.
+struct Launch {
+    std::string started;
+    int64_t step = 0;
+    std::string version;
+    Record hardware;
+    int64_t micro_batch = 0;
+    Strings paths;
+};
+
+struct RunRecord {
+    std::string state = "running";  // or stopped, finished, failed
+    std::string reason;             // the limit, signal or error that ended it
+    int64_t step = 0;
+    int64_t steps = 0;
+    int64_t parameters = 0;
+    int64_t arena_bytes = 0;
+    int64_t vocab = 0;  // the data's
+    Identity identity{{}};
+    std::optional<Parent> parent;
+    std::vector<RecordedPlugin> plugins;
+    std::vector<Launch> launches;
+
+    // None if the directory holds no run.json.
+    static std::optional<RunRecord> read(const fs::path& run);
+    void write(const fs::path& run) const;
+};
+
+// RUN or RUN:STEP.
+struct StoredRun {
+    explicit StoredRun(const std::string& reference);
+
+    Checkpoint checkpoint() const;
+    // Plugins come from the install and LATHE_PLUGIN_PATH alone, never from the run's own directory.
+    std::unique_ptr<Experiment> experiment(const Strings& overrides) const;
+
+    fs::path directory;
+    std::optional<int64_t> step;
+    RunRecord record;
+};
+
+}  // namespace lathe::host

@@ -1,0 +1,89 @@
+#include "safetensors.hpp"
+
+#include <fstream>
+
+#include "files.hpp"
+#include "json.hpp"
+
+namespace lathe::host {
+namespace {
+
+constexpr int64_t length_bytes = sizeof(uint64_t);
+
+StoredTensor parse_entry(const std::string& name, const Json& entry, int64_t data_start, int64_t data_bytes) {
+    StoredTensor tensor{name, {absent, entry.at("shape").get<Shape>()}};
+    for (const DType dtype : {i32, i64, u8, f32, bf16, f8_e4m3, f8_e5m2}) {
+        if (entry.at("dtype") == name_of(dtype)) tensor.type.dtype = dtype;
+    }
+    require(tensor.type.dtype != absent, name, " has the type ", entry.at("dtype").dump(),
+            ", which Lathe does not read");
+    int64_t bytes = bits_of(tensor.type.dtype) / 8;
+    for (const int64_t dim : tensor.type.shape)
+        require(dim >= 0 && !__builtin_mul_overflow(bytes, dim, &bytes), name, " has an impossible shape");
+    const auto [begin, end] = entry.at("data_offsets").get<std::array<int64_t, 2>>();
+    require(0 <= begin && begin <= end && end <= data_bytes && end - begin == bytes, name,
+            " does not lie within the file as its shape says");
+    tensor.offset = data_start + begin;
+    return tensor;
+}
+
+}  // namespace
+
+void write_safetensors(const fs::path& path, const std::vector<StoredTensor>& tensors,
+                       const std::function<std::vector<std::byte>(const std::string&)>& content) {
+    nlohmann::json header = nlohmann::json::object();
+    int64_t offset = 0;
+    for (const StoredTensor& tensor : tensors) {
+        header[tensor.name] = {{"dtype", name_of(tensor.type.dtype)},
+                               {"shape", tensor.type.shape},
+                               {"data_offsets", {offset, offset + tensor.type.bytes()}}};
+        offset += tensor.type.bytes();
+    }
+    std::string written = header.dump();
+    written.resize(round_up(std::ssize(written), length_bytes), ' ');
+    const uint64_t length = written.size();
+    OutputFile file(path);
+    file.write(std::as_bytes(std::span(&length, 1)));
+    file.write(written);
+    for (const StoredTensor& tensor : tensors) file.write(content(tensor.name));
+    file.sync();
+}
+
+Safetensors::Safetensors(fs::path path) : path_(std::move(path)) {
+    std::ifstream file(path_, std::ios::binary);
+    require(file && fs::is_regular_file(path_), "cannot read ", path_.string());
+    const auto size = static_cast<int64_t>(fs::file_size(path_));
+    int64_t length = -1;
+    file.read(reinterpret_cast<char*>(&length), length_bytes);
+    try {
+        require(file && length >= 0 && length <= size - length_bytes, "its header is longer than the file");
+        std::string header(length, ' ');
+        file.read(header.data(), length);
+        const Json parsed = Json::parse(header);
+        for (const auto& [name, entry] : parsed.items()) {
+            if (name == "__metadata__") {
+                entry.get_to(metadata_);
+            } else {
+                tensors_.emplace(name, parse_entry(name, entry, length_bytes + length, size - length_bytes - length));
+            }
+        }
+    } catch (const std::exception& error) {
+        throw BadInput(text(path_.string(), " is not a safetensors file: ", error.what()));
+    }
+}
+
+const Type& Safetensors::type(const std::string& name) const {
+    require(tensors_.contains(name), path_.string(), " has no tensor ", name);
+    return tensors_.at(name).type;
+}
+
+std::vector<std::byte> Safetensors::read(const std::string& name) const {
+    std::vector<std::byte> bytes(type(name).bytes());
+    std::ifstream file(path_, std::ios::binary);
+    file.seekg(tensors_.at(name).offset);
+    if (!file.read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes)))
+        throw Error(text("cannot read ", name, " from ", path_.string()));
+    return bytes;
+}
+
+}  // namespace lathe::host

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+
+#include "config/setting.hpp"
+
+namespace lathe::host {
+
+struct StoredTensor {
+    std::string name;
+    Type type;
+    int64_t offset = 0;  // in the file
+};
+
+// Asks `content` for one tensor at a time, and syncs the file.
+void write_safetensors(const fs::path& path, const std::vector<StoredTensor>& tensors,
+                       const std::function<std::vector<std::byte>(const std::string&)>& content);
+
+class Safetensors {
+public:
+    // Checks the header against the file's size.
+    explicit Safetensors(fs::path path);
+
+    const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
+    const std::map<std::string, std::string>& metadata() const { return metadata_; }
+    const Type& type(const std::string& name) const;
+    std::vector<std::byte> read(const std::string& name) const;
+
+private:
+    fs::path path_;
+    std::map<std::string, StoredTensor> tensors_;
+    std::map<std::string, std::string> metadata_;
+};
+
+}  // namespace lathe::host

@@ -1,0 +1,141 @@
+#include "experiment.hpp"
+
+#include <set>
+
+namespace lathe::host {
+namespace {
+
+bool is_enabled(Section& section) {
+    return section.options().get("enabled", true, "False turns this table off", Options::incidental);
+}
+
+template <class Settings, class Source>
+Settings read_settings(Section& section, Source&& source) {
+    try {
+        Settings settings(source);
+        section.refuse_unknown();
+        return settings;
+    } catch (const BadInput&) {
+        section.refuse_misspelt();
+        throw;
+    }
+}
+
+template <class Settings>
+Settings read_settings(const std::shared_ptr<Section>& section) {
+    if constexpr (std::is_constructible_v<Settings, Options>) {
+        return read_settings<Settings>(*section, section->options());
+    } else {
+        return read_settings<Settings>(*section, *section);
+    }
+}
+
+}  // namespace
+
+std::shared_ptr<Section> Experiment::read_root(const Setting& file) {
+    auto root = std::make_shared<Section>("", file);
+    root->options().count("seed", 0, "Of the initial weights, the order of the data and every other draw", 0);
+    for (const char* table : {"model", "data", "train", "optimizer", "schedule", "eval", "checkpoint", "quantize",
+                              "backward", "loggers", "evaluators"}) {
+        root->table(table);
+    }
+    root->refuse_unknown();
+    return root;
+}
+
+Experiment::Experiment(const Setting& file, std::shared_ptr<const Registry> registry)
+    : registry_(std::move(registry)),
+      sections_{read_root(file)},
+      root_(sections_.front()),
+      seed(std::get<int64_t>(root_->declared().front().value)),
+      model(instantiate(add_section(*root_, "model"), "model", "")),
+      data(instantiate(add_section(*root_, "data"), "data", "")),
+      train(read_settings<TrainSettings>(add_section(*root_, "train"))),
+      optimizer(instantiate(add_section(*root_, "optimizer"), "optimizer", "adamw")),
+      schedule(instantiate(add_section(*root_, "schedule"), "schedule", "constant")),
+      eval(read_settings<EvalSettings>(add_section(*root_, "eval", true))),
+      checkpoint(read_settings<CheckpointSettings>(add_section(*root_, "checkpoint", true))) {
+    for_each_table("quantize", false, {}, [&](const std::shared_ptr<Section>& section, const std::string& /*name*/) {
+        QuantizeTable table{section, Selector(section->options())};
+        const Strings operands{"weight", "activation", "gradient"};
+        for (const std::string& operand : operands) section->table(operand);
+        section->refuse_unknown();
+        for (const std::string& operand : operands) {
+            if (section->given().find(operand) != nullptr)
+                table.slots.emplace(operand, instantiate(add_section(*section, operand), "quantizer", ""));
+        }
+        quantize.push_back(std::move(table));
+    });
+    for_each_table("backward", false, {}, [&](const std::shared_ptr<Section>& section, const std::string& name) {
+        if (is_enabled(*section))
+            backward.push_back({Selector(section->options()), instantiate(section, "backward", name)});
+    });
+    for_each_table("loggers", true, {"console", "metrics"},
+                   [&](const std::shared_ptr<Section>& section, const std::string& name) {
+                       if (is_enabled(*section)) loggers.push_back(instantiate(section, "logger", name));
+                   });
+    for_each_table("evaluators", true, {}, [&](const std::shared_ptr<Section>& section, const std::string& name) {
+        if (is_enabled(*section)) evaluators.push_back(instantiate(section, "evaluator", name));
+    });
+}
+
+std::shared_ptr<Section> Experiment::add_section(Section& parent, const std::string& key, bool incidental) {
+    return sections_.emplace_back(
+        std::make_shared<Section>(toml_path(parent.path(), key), parent.table(key), incidental));
+}
+
+Instance Experiment::instantiate(const std::shared_ptr<Section>& section, const char* kind,
+                                 const std::string& default_type) const {
+    const std::string type = section->options().get("type", default_type, "The plugin");
+    const Plugin* plugin = registry_->find(kind, type);
+    if (plugin == nullptr) {
+        section->refuse_misspelt();
+        section->reject("type", type.empty() ? text("must name a ", kind, " plugin; `lathe plugins` lists them")
+                                             : registry_->explain_missing(kind, type));
+    }
+    return {*plugin, section};
+}
+
+void Experiment::for_each_table(const char* group, bool incidental, const Strings& defaults,
+                                const std::function<void(const std::shared_ptr<Section>&, const std::string&)>& read) {
+    Section tables(group, root_->table(group));
+    std::set<std::string> names(defaults.begin(), defaults.end());
+    for (const auto& [name, table] : tables.given().entries) {
+        if (table.kind != Setting::Kind::table)
+            tables.reject(name, text("belongs in a named table, such as [", group, ".main]"));
+        names.insert(name);
+    }
+    for (const std::string& name : names) read(add_section(tables, name, incidental), name);
+}
+
+const Section& Experiment::section(const std::string& path) const {
+    return **std::find_if(sections_.begin(), sections_.end(),
+                          [&](const auto& section) { return section->path() == path; });
+}
+
+std::vector<const Instance*> Experiment::decisive_plugins() const {
+    std::vector<const Instance*> plugins{&model, &data, &optimizer, &schedule};
+    for (const QuantizeTable& table : quantize) {
+        for (const auto& [operand, quantizer] : table.slots) plugins.push_back(&quantizer);
+    }
+    for (const SchemeTable& table : backward) plugins.push_back(&table.scheme);
+    return plugins;
+}
+
+std::string Experiment::resolved_toml() const {
+    std::string toml;
+    for (const auto& section : sections_) {
+        if (section != root_) toml += text("\n[", section->path(), "]\n");
+        for (const Section::Option& option : section->declared())
+            toml += text(toml_path("", option.key), " = ", toml_text(option.value), '\n');
+    }
+    return toml;
+}
+
+std::unique_ptr<Experiment> load_experiment(const fs::path& file, const Strings& overrides) {
+    const auto registry = std::make_shared<Registry>(file.parent_path() / "plugins");
+    registry->refuse_other_abis();
+    return std::make_unique<Experiment>(read_experiment(file, overrides), registry);
+}
+
+}  // namespace lathe::host

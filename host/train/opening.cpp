@@ -1,0 +1,181 @@
+// All that a run does before its first step.
+#include <fmt/chrono.h>
+
+#include "log.hpp"
+#include "run.hpp"
+#include "store/files.hpp"
+
+namespace lathe::host {
+namespace {
+
+// A run that was killed at once may have left these before its run.json.
+void require_no_other_files(const fs::path& directory) {
+    if (!fs::exists(directory)) return;
+    require(fs::is_directory(directory), directory.string(), " is not a directory");
+    for (const fs::directory_entry& entry : fs::directory_iterator(directory)) {
+        const std::string name = entry.path().filename();
+        require(name == "owner" || name == "stdout.log" || name.starts_with("run.json"), directory.string(),
+                " is not a run, and holds ", name, "; give --out an empty or new directory");
+    }
+}
+
+std::string parent_text(const Parent& parent) { return text("step ", parent.step, " of run ", parent.identity); }
+
+}  // namespace
+
+TrainingRun::TrainingRun(const Experiment& experiment, fs::path directory, const std::string& from)
+    : experiment_(experiment),
+      directory_(std::move(directory)),
+      session_(experiment, {.training = true, .evaluation = true}),
+      trainer_(session_),
+      probe_(session_),
+      checkpoints_(directory_) {
+    if (step_limit(experiment, session_.data.length()).steps == 0 && experiment.train.hours == 0) {
+        experiment.section("train").reject("steps", "the run needs a limit: set tokens, steps, micro_batches or hours");
+    }
+    record_.identity = Identity(experiment, session_.data, session_.used);
+    if (!from.empty()) {
+        const StoredRun parent(from);
+        require(!fs::exists(directory_) || !fs::equivalent(parent.directory, directory_),
+                "a fork needs a directory of its own; give --out");
+        // Repeating the command resumes the fork, however far its parent has moved on since.
+        const std::optional<RunRecord> stored = RunRecord::read(directory_);
+        const bool repeated = stored && stored->parent && stored->parent->identity == parent.record.identity.hash() &&
+                              parent.step.value_or(stored->parent->step) == stored->parent->step;
+        if (!repeated) {
+            fork_point_ = parent.checkpoint();
+            record_.parent = {fs::absolute(parent.directory).string(), parent.record.identity.hash(),
+                              fork_point_->progress.step};
+        }
+    }
+    adopt_stored_record();
+    trainer_.initialise();
+    if (fork_point_) restore();
+    trainer_.start();
+    if (fork_point_ && !reached_limit().empty()) {
+        experiment.section("train").reject(
+            reached_limit(), text("is already reached at step ", trainer_.progress.step, ", where the fork starts"));
+    }
+    for (const Instance& evaluator : experiment.evaluators) evaluator.on("start", session_.facts());
+}
+
+// Called again once the run is ours, since another writer may have come and gone meanwhile.
+void TrainingRun::adopt_stored_record() {
+    const std::optional<RunRecord> stored = RunRecord::read(directory_);
+    if (stored && !record_.parent) record_.parent = stored->parent;
+    if (record_.parent) record_.identity.add("the parent", parent_text(*record_.parent));
+    if (!stored) return require_no_other_files(directory_);
+    const Strings differences = record_.identity.differences(stored->identity);
+    require(differences.empty(), directory_.string(), " holds a run with other settings:\n  ",
+            join(differences, "\n  "), "\nGive another --out, and add --from ", directory_.string(),
+            " to continue from its weights.");
+    record_ = *stored;
+}
+
+void TrainingRun::restore() {
+    std::optional<Checkpoint> source = owner_ ? checkpoints_.latest() : std::nullopt;
+    if (source) {
+        saved_step_ = source->progress.step;
+        print(text("resuming from step ", saved_step_));
+    } else if (owner_ && (fork_point_ || !record_.parent)) {
+        return;
+    } else {
+        source = fork_point_ ? *fork_point_ : Checkpoints(record_.parent->path).at(record_.parent->step);
+    }
+    const Strings missing = source->load(session_.engine);
+    if (!missing.empty())
+        warn(text(source->directory.string(), " lacks ", missing.size(), " state tensors, such as ", missing[0],
+                  "; they start afresh"));
+    trainer_.progress = source->progress;
+}
+
+void TrainingRun::begin_launch() {
+    const Launch launch{fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr))),
+                        trainer_.progress.step,
+                        LATHE_VERSION,
+                        session_.device.facts(),
+                        experiment_.train.micro_batch,
+                        Strings(session_.paths.begin(), session_.paths.end())};
+    std::vector<const Plugin*> plugins;
+    for (const Instance* instance : experiment_.decisive_plugins()) {
+        if (std::find(plugins.begin(), plugins.end(), &instance->plugin()) != plugins.end()) continue;
+        plugins.push_back(&instance->plugin());
+        if (launch.step == 0 || record_.launches.empty() || record_.launches.back().micro_batch == launch.micro_batch)
+            continue;
+        if (instance->facts().get("depends_on_layout", false)) {
+            warn(text("the micro-batch was ", record_.launches.back().micro_batch, ", and the draws of ",
+                      instance->plugin().name(), " depend on it"));
+        }
+    }
+    if (!record_.launches.empty() && record_.launches.back().paths != launch.paths) {
+        warn("this launch takes other paths than the last one, so it will not repeat an unbroken run's bits");
+    }
+    std::copy_if(session_.used.begin(), session_.used.end(), std::back_inserter(plugins),
+                 [](const Plugin* plugin) { return !plugin->installed; });
+    record_.plugins.clear();
+    for (const Plugin* plugin : plugins)
+        record_.plugins.push_back({plugin->kind(), plugin->name(), plugin->file, plugin->abi->revision});
+    record_.launches.push_back(launch);
+    record_.steps = trainer_.limit().steps;
+    record_.parameters = session_.parameter_count();
+    record_.arena_bytes = session_.engine.footprint().arena();
+    record_.vocab = session_.data.facts().get<int64_t>("data_vocab");
+    record_state("running", "");
+    write_atomically(directory_ / "experiment.toml", experiment_.resolved_toml());
+
+    checkpoints_.set_aside_after(trainer_.progress.step);
+    const Record facts = session_.facts().merge({{"directory", fs::absolute(directory_).string()},
+                                                 {"identity", record_.identity.hash()},
+                                                 {"step", trainer_.progress.step},
+                                                 {"steps", record_.steps}});
+    for (const Instance& logger : experiment_.loggers) logger.on("start", facts);
+}
+
+void TrainingRun::announce() const {
+    const int64_t training = session_.data.samples(LATHE_TRAINING), length = session_.data.length();
+    print(
+        text("run      ", directory_.string(), record_.parent ? ", forked from " + parent_text(*record_.parent) : ""));
+    print(text("device   ", session_.device.description()));
+    print(text("model    ", record_.parameters, " parameters, in ",
+               in_binary_units(session_.engine.footprint().total())));
+    print(text("data     ", training * length, " tokens for training, ",
+               session_.data.samples(LATHE_VALIDATION) * length, " for validation"));
+    for (const std::string& path : session_.paths) print("path     " + path);
+    const int64_t wanted = record_.steps * experiment_.train.batch;
+    if (training > 0 && wanted > training) {
+        warn(fmt::format("the data will repeat: the run takes {:.2f} epochs",
+                         static_cast<double>(wanted) / static_cast<double>(training)));
+    }
+    if (!session_.can_evaluate()) warn("the data has no validation split, so there will be no val_loss");
+}
+
+bool TrainingRun::train() {
+    if (record_.state != "finished") {
+        try {
+            owner_.emplace(directory_, experiment_.checkpoint.takeover_seconds);
+        } catch (const fs::filesystem_error& error) {
+            throw BadInput(text("cannot write to ", directory_.string(), ": ", error.code().message()));
+        }
+        adopt_stored_record();
+    }
+    if (record_.state == "finished") {
+        print(text(directory_.string(), " is already finished, at step ", record_.step));
+        return true;
+    }
+    copy_log_to(directory_ / "stdout.log");
+    restore();
+    trainer_.start();
+    try {
+        begin_launch();
+        announce();
+        // A fork stands on its own from the start.
+        if (record_.parent) save();
+        loop();
+    } catch (const std::exception& error) {
+        if (owner_->holds()) detail::guard([&] { record_state("failed", error.what()); });
+        throw Error(error.what());
+    }
+    return record_.state == "finished";
+}
+
+}  // namespace lathe::host

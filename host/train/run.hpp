@@ -1,0 +1,54 @@
+// A whole run in its directory: start, resume or fork, then train to a limit or a signal.
+#pragma once
+
+#include "store/owner.hpp"
+#include "store/run_record.hpp"
+#include "train/probe.hpp"
+#include "train/trainer.hpp"
+
+namespace lathe::host {
+
+// From now on SIGTERM, SIGINT and SIGUSR1 make a run save and stop. A second SIGINT ends the process at once.
+void catch_stop_signals();
+// The name of the signal that has arrived, or null.
+const char* stop_signal();
+
+class TrainingRun {
+public:
+    // Refuses bad input before it writes anything. `from` is empty, or RUN[:STEP].
+    TrainingRun(const Experiment& experiment, fs::path directory, const std::string& from);
+
+    // Whether it finished; otherwise it was stopped and can be resumed.
+    bool train();
+
+private:
+    using Time = std::chrono::steady_clock;
+
+    // In opening.cpp.
+    void adopt_stored_record();
+    void restore();
+    void begin_launch();
+    void announce() const;
+
+    void loop();
+    void report(Record metrics, bool last);
+    void save();
+    void record_state(const std::string& state, const std::string& reason);
+    std::string reached_limit() const;
+    bool save_is_due() const;
+
+    const Experiment& experiment_;
+    fs::path directory_;
+    Session session_;
+    Trainer trainer_;
+    Probe probe_;
+    Checkpoints checkpoints_;
+    RunRecord record_;
+    std::optional<Checkpoint> fork_point_;
+    std::optional<Owner> owner_;
+    int64_t saved_step_ = -1;
+    Time::time_point saved_at_, logged_at_;
+    int64_t logged_tokens_ = 0;
+};
+
+}  // namespace lathe::host

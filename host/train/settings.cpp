@@ -1,0 +1,102 @@
+#include "settings.hpp"
+
+#include <fnmatch.h>
+
+namespace lathe::host {
+namespace {
+
+bool matches(const std::string& pattern, const std::string& name) {
+    return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+}  // namespace
+
+TrainSettings::TrainSettings(Options options)
+    : tokens(options.count("tokens", 0, "Stop after this many; 0 for no such limit", 0)),
+      steps(options.count("steps", 0, "Stop after this many attempted updates", 0)),
+      micro_batches(options.count("micro_batches", 0, "Stop after this many", 0)),
+      hours(options.amount("hours", 0, "Stop after this much time, counted across resumes")),
+      batch(options.count("batch", 64, "Samples for each update")),
+      micro_batch(
+          options.count("micro_batch", 0, "Samples for each pass; 0 for the whole batch", 0, Options::incidental)),
+      precision(options.choice("precision", {"bf16", "fp32", "tf32"}, "Of matrix products")),
+      carrier(options.choice("carrier", {"auto", "fp8", "bf16"}, "What holds 4-bit operands in a product")),
+      device(options.get("device", "auto", "A device plugin; auto prefers an accelerator", Options::incidental)),
+      clip(options.amount("clip", 1, "The largest gradient norm; 0 for no clipping")),
+      deterministic(options.get("deterministic", true, "Use only algorithms that repeat their bits")),
+      graphs(options.get("graphs", true, "Record and replay launches, on devices that can")),
+      autotune(options.get("autotune", false, "Choose matmul algorithms by timing them")),
+      fuse(options.get("fuse", true, "Use fused ops and rewrites")),
+      log_every(options.count("log_every", 1, "Steps between logged metrics", 1, Options::incidental)),
+      max_skips(
+          options.count("max_skips", 10, "Non-finite updates in a row before the run fails", 1, Options::incidental)) {
+    if (micro_batch == 0) micro_batch = batch;
+    if (batch % micro_batch != 0) options.reject("micro_batch", text("must divide the batch, ", batch));
+    if (carrier != "auto" && precision != "bf16") options.reject("carrier", "needs precision = \"bf16\"");
+    if (autotune && deterministic)
+        options.reject("autotune", "needs deterministic = false, since timing can pick another algorithm each time");
+}
+
+EvalSettings::EvalSettings(Section& section) {
+    Options options = section.options();
+    every = options.count("every", 200, "Steps between evaluations; 0 for none before the end", 0);
+    batches = options.count("batches", 32, "Of train.batch samples each, the same for every seed");
+    const char* help = "Batches after the last step, or \"all\"; by default `batches`";
+    const Setting* given = section.given().find("final");
+    if (given != nullptr && std::holds_alternative<std::string>(given->scalar)) {
+        if (options.get("final", "all", help) != "all") options.reject("final", "must be a count or \"all\"");
+        final_batches = all;
+    } else {
+        final_batches = options.count("final", batches, help, 0);
+    }
+}
+
+CheckpointSettings::CheckpointSettings(Options options)
+    : every(options.count("every", 1000, "Steps between checkpoints; 0 for none by steps", 0)),
+      minutes(options.amount("minutes", 0, "Time between checkpoints; 0 for none by time")),
+      keep(options.count("keep", 2, "How many of the latest stay")),
+      keep_every(options.count("keep_every", 0, "Multiples of this step are saved and stay", 0)),
+      keep_at(options.get("keep_at", Ints(), "These steps are saved and stay")),
+      takeover_seconds(
+          options.amount("takeover_seconds", 120, "Silence after which another host's writer counts as dead")) {
+    if (takeover_seconds < 3)
+        options.reject("takeover_seconds", "must be at least 3, since a writer shows life once a second");
+}
+
+bool CheckpointSettings::is_milestone(int64_t step) const {
+    return (keep_every > 0 && step % keep_every == 0) ||
+           std::find(keep_at.begin(), keep_at.end(), step) != keep_at.end();
+}
+
+Selector::Selector(Options options)
+    : match_(options.get("match", Strings{"*"}, "Globs for the layers to take; * crosses dots")),
+      except_(options.get("except", Strings(), "Globs for the layers to leave out")),
+      options_(options) {}
+
+bool Selector::selects(const std::string& name) const {
+    const auto meets = [&](const std::string& pattern) { return matches(pattern, name); };
+    return std::any_of(match_.begin(), match_.end(), meets) && std::none_of(except_.begin(), except_.end(), meets);
+}
+
+void Selector::require_use(const Strings& names, const std::string& kind) const {
+    constexpr size_t shown = 5;
+    Strings examples = names;
+    if (names.size() > shown) {
+        examples.erase(examples.begin() + shown - 1, examples.end() - 1);
+        examples.insert(examples.end() - 1, "...");
+    }
+    const std::string known = names.empty() ? "; the model has none" : "; the model has " + join(examples);
+    for (const auto& [key, patterns] : {std::pair("match", match_), std::pair("except", except_)}) {
+        for (const std::string& pattern : patterns) {
+            if (std::none_of(names.begin(), names.end(),
+                             [&](const std::string& name) { return matches(pattern, name); })) {
+                options_.reject(key, text('"', pattern, "\" selects no ", kind, " layer", known));
+            }
+        }
+    }
+    if (std::none_of(names.begin(), names.end(), [&](const std::string& name) { return selects(name); })) {
+        options_.reject(match_.empty() ? "match" : "except", text("leaves no ", kind, " layer"));
+    }
+}
+
+}  // namespace lathe::host

@@ -1,0 +1,53 @@
+// The tables that the host reads itself.
+#pragma once
+
+#include "config/section.hpp"
+
+namespace lathe::host {
+
+struct TrainSettings {
+    int64_t tokens, steps, micro_batches;
+    double hours;
+    int64_t batch, micro_batch;
+    std::string precision, carrier, device;
+    double clip;
+    bool deterministic, graphs, autotune, fuse;
+    int64_t log_every, max_skips;
+
+    explicit TrainSettings(Options options);
+    int64_t accumulation() const { return batch / micro_batch; }
+};
+
+struct EvalSettings {
+    static constexpr int64_t all = -1;
+    int64_t every, batches, final_batches;
+
+    explicit EvalSettings(Section& section);
+};
+
+struct CheckpointSettings {
+    int64_t every;
+    double minutes;
+    int64_t keep, keep_every;
+    Ints keep_at;
+    double takeover_seconds;
+
+    explicit CheckpointSettings(Options options);
+    bool is_milestone(int64_t step) const;
+};
+
+// Picks layers or other regions by name.
+class Selector {
+public:
+    explicit Selector(Options options);
+
+    bool selects(const std::string& name) const;
+    // Refuses a pattern that meets none of `names`, and a table that is left with none.
+    void require_use(const Strings& names, const std::string& kind) const;
+
+private:
+    Strings match_, except_;
+    Options options_;
+};
+
+}  // namespace lathe::host

@@ -1,0 +1,139 @@
+#include "trace.hpp"
+
+#include <lathe/ops.hpp>
+
+namespace lathe::host {
+namespace {
+
+// A buffer that starts each update at zero.
+Tensor accumulator(Graph& graph, const std::string& name, const Shape& shape) {
+    return graph.keep(Phase::prepare, name, fill(shape, 0));
+}
+
+void accumulate_terms(Graph& graph, const Record& outputs) {
+    for (const auto& [name, value] : outputs) {
+        const auto* term = std::get_if<Tensor>(&value);
+        if (term == nullptr || term->type().rank() != 0) continue;
+        const Tensor total = accumulator(graph, "total." + name, {});
+        graph.assign(Phase::micro_batch, total, total + *term);
+    }
+}
+
+std::vector<Variable> parameters_of(const Graph& graph) {
+    std::vector<Variable> parameters = graph.variables();
+    std::erase_if(parameters, [](const Variable& variable) { return variable.storage != LATHE_PARAMETER; });
+    return parameters;
+}
+
+Gradients loss_seed(const Graph& graph, const Record& outputs) {
+    return {{outputs.get<Tensor>("loss").id(), graph.find("loss_scale")}};
+}
+
+}  // namespace
+
+Record graph_settings(const Experiment& experiment, const Record& device, int64_t samples, bool training) {
+    const TrainSettings& train = experiment.train;
+    return Record(device).merge({{"precision", train.precision},
+                                 {"carrier", train.carrier},
+                                 {"fuse", train.fuse},
+                                 {"deterministic", train.deterministic},
+                                 {"autotune", train.autotune},
+                                 {"samples", samples},
+                                 {"training", training}});
+}
+
+Record Tracer::forward(Graph& graph) const {
+    const auto samples = graph.settings().get<int64_t>("samples");
+    graph.variable({"loss_scale", {f32, {}}});
+    Record request = data_.facts();
+    for (const Field& field : data_.fields()) {
+        request.set(field.name,
+                    graph.name(field.name, graph.variable({field.variable(samples), field.batched(samples)})));
+    }
+    Record outputs;
+    region("model", "model", request, [&] {
+        outputs = experiment_.model.build(&graph, request);
+        const Tensor loss = outputs.get("loss", Tensor());
+        require(loss && loss.type() == Type{f32, {}}, "the model '", experiment_.model.plugin().name(),
+                "' must return \"loss\", an fp32 scalar");
+        return loss;
+    });
+    return outputs;
+}
+
+Blueprint Tracer::training(int64_t micro_batch) const {
+    Graph graph(experiment_.registry(), graph_settings(experiment_, device_, micro_batch, true));
+    const LayerRules rules(experiment_, graph);
+    const Record outputs = forward(graph);
+    rules.require_matches();
+    accumulate_terms(graph, outputs);
+
+    Gradients seeds = loss_seed(graph, outputs);
+    Strings names, roles;
+    Tensors parameters, totals;
+    for (const Variable& parameter : parameters_of(graph)) {
+        names.push_back(parameter.name);
+        roles.push_back(parameter.role);
+        parameters.push_back(parameter.tensor);
+        totals.push_back(seeds[parameter.tensor.id()] =
+                             accumulator(graph, parameter.name + ".gradient", parameter.type.shape));
+    }
+    const Gradients gradients = differentiate(graph, seeds, rules.schemes());
+    rules.require_use();
+    for (size_t i = 0; i < parameters.size(); ++i)
+        graph.assign(Phase::micro_batch, totals[i], gradients.at(parameters[i].id()));
+    graph.keep(Phase::finish, "squared_norms", squared_norms(totals));
+
+    Record request{{"names", names}, {"roles", roles}, {"parameters", parameters}, {"gradients", totals}};
+    for (const char* scalar : update_scalars) request.set(scalar, graph.variable({scalar, {f32, {}}}));
+    experiment_.optimizer.build(&graph, request);
+
+    fuse(graph);
+    hoist(graph);
+    return make_blueprint(graph, {Phase::initialise, Phase::prepare, Phase::micro_batch, Phase::finish, Phase::update});
+}
+
+Blueprint Tracer::evaluation(int64_t micro_batch) const {
+    Graph graph(experiment_.registry(), graph_settings(experiment_, device_, micro_batch, false));
+    graph.frozen = true;
+    const LayerRules rules(experiment_, graph);
+    accumulate_terms(graph, forward(graph));
+    rules.require_matches();
+    fuse(graph);
+    return make_blueprint(graph, {Phase::prepare, Phase::micro_batch});
+}
+
+Blueprint Tracer::probe(const std::string& output) const {
+    Graph graph(experiment_.registry(), graph_settings(experiment_, device_, 1, false));
+    graph.frozen = true;
+    const LayerRules rules(experiment_, graph);
+    const Record outputs = forward(graph);
+    require(outputs.has(output), "the model '", experiment_.model.plugin().name(), "' does not return \"", output, '"');
+    graph.keep(Phase::micro_batch, "probe." + output, outputs.get<Tensor>(output));
+    fuse(graph);
+    return make_blueprint(graph, {Phase::micro_batch});
+}
+
+Blueprint Tracer::inspection(int64_t micro_batch, bool fused) const {
+    Graph graph(experiment_.registry(), graph_settings(experiment_, device_, micro_batch, true).set("fuse", fused));
+    graph.frozen = true;
+    const LayerRules rules(experiment_, graph);
+    const Record outputs = forward(graph);
+    auto tensors = graph.named();
+    tensors.emplace_back("loss", outputs.get<Tensor>("loss"));
+    for (const auto& [name, tensor] : tensors) graph.keep(Phase::micro_batch, "inspected." + name, tensor);
+
+    std::reverse(tensors.begin(), tensors.end());
+    for (const Variable& parameter : parameters_of(graph)) tensors.emplace_back(parameter.name, parameter.tensor);
+    const Gradients gradients = differentiate(graph, loss_seed(graph, outputs), rules.schemes());
+    std::multimap<LatheTensor, std::string> in_order;
+    for (const auto& [name, tensor] : tensors) {
+        if (gradients.contains(tensor.id())) in_order.emplace(gradients.at(tensor.id()).id(), name);
+    }
+    for (const auto& [gradient, name] : in_order)
+        graph.keep(Phase::micro_batch, text("inspected.", name, ".gradient"), Tensor(gradient));
+    fuse(graph);
+    return make_blueprint(graph, {Phase::micro_batch});
+}
+
+}  // namespace lathe::host
