@@ -1,0 +1,194 @@
+"""Fills a folder from its sources, with checkpoints on the way."""
+
+import copy
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import numpy as np
+from tqdm import tqdm
+
+from . import draws
+from .disk import sync
+from .encode import Encoder, batch_schema
+from .errors import InputError, StoppedError
+from .folder import Folder, Manifest
+from .pipeline import Selection, Step, steps
+from .progress import BUCKETS
+from .settings import Settings
+from .shuffle import Buckets
+from .source import Source
+from .token_file import TokenFile
+
+CHECKPOINT_SECONDS = 10.0
+
+
+class Build:
+    def __init__(self, folder: Folder, settings: Settings, check_owner: Callable[[], None]) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._check_owner = check_owner
+        self._progress = folder.begin()
+        self._at = self._progress.latest
+        self._train = TokenFile(folder.part("train"), settings.bits, self._at.train, settings.tokens)
+        self._val = TokenFile(folder.part("val"), settings.bits, self._at.val, settings.val_tokens)
+        self._buckets = None
+        if settings.shuffle is not None:
+            self._buckets = Buckets(folder.work / "buckets", batch_schema(settings), self._at.spilled)
+        self._next_number = self._at.training_documents  # runs ahead of the checkpoint's count
+        self._saved_at = time.monotonic()
+
+    def run(
+        self,
+        validation: Sequence[Source],
+        training: Sequence[Source],
+        encode: Encoder,
+        threads: int,
+        stop: threading.Event,
+    ) -> Manifest:
+        if self._progress.fingerprints:
+            print(f"Resuming {self._folder.path}", file=sys.stderr)
+        self._read("val", validation, encode, threads, stop)
+        if validation and self._val.counts.tokens == 0:
+            self._refuse_empty("--val-files hold no tokens")
+        self._read("train", [*validation, *training], encode, threads, stop)
+        if self._buckets:
+            self._drain(self._buckets, stop)
+        if self._train.counts.tokens == 0 or self._val.counts.tokens == 0:
+            self._refuse_empty(self._why_empty())
+        self._save()
+        return self._folder.publish({"train": self._train, "val": self._val}, self._progress)
+
+    def _read(
+        self, split: str, sources: Sequence[Source], encode: Encoder, threads: int, stop: threading.Event
+    ) -> None:
+        """Goes on to the end of `sources`, or until the files that they feed are full."""
+        at, training = self._at, split == "train"
+        if at.source >= len(sources):
+            return
+        select = self._select_training if training else self._select_validation
+        fed = [self._val] if not training else [self._train] if self._settings.val_files else [self._train, self._val]
+        total = self._settings.tokens if training and not self._buckets else None
+        with (
+            self._mendable(),
+            _bar(f"Reading {split}", self._tokens_read(split), total) as bar,
+            closing(steps(sources[at.source :], at.documents_in_source, select, encode, threads)) as results,
+        ):
+            for step in results:
+                self._check_owner()
+                if str(at.source) not in self._progress.fingerprints:
+                    self._progress.fingerprints[str(at.source)] = sources[at.source].fingerprint()
+                bar.set_postfix_str(self._status(len(sources)), refresh=False)
+                if step is None:
+                    self._move_to(at.source + 1)
+                else:
+                    self._write(step)
+                    at.training_documents += step.documents if training else 0
+                bar.update(self._tokens_read(split) - bar.n)
+                if all(file.full for file in fed):
+                    self._move_to(len(sources))
+                    return
+                self._save_when_due(stop)
+
+    def _select_validation(self, count: int) -> Selection:
+        return np.zeros(count, np.uint64), {"val": np.ones(count, np.bool_)}
+
+    def _select_training(self, count: int) -> Selection:
+        settings = self._settings
+        numbers = np.arange(self._next_number, self._next_number + count, dtype=np.uint64)
+        self._next_number += count
+        keys = numbers if settings.shuffle is None else draws.shuffle_keys(numbers, settings.shuffle)
+        held_out = draws.held_out(numbers, settings.val_share or 0)
+        for_training = ~held_out & (not self._train.full)
+        if self._buckets and settings.tokens is not None:
+            for_training &= self._buckets.among_first(settings.tokens, keys)
+        return keys, {"train": for_training, "val": held_out & (not self._val.full)}
+
+    def _write(self, step: Step) -> None:
+        if "val" in step.batches:
+            self._val.append(step.batches["val"])
+        if "train" in step.batches:
+            (self._buckets.add if self._buckets else self._train.append)(step.batches["train"])
+        self._at.documents_in_source += step.documents
+
+    def _move_to(self, source: int) -> None:
+        if self._buckets:
+            self._buckets.flush()
+        self._at.source, self._at.documents_in_source = source, 0
+        self._progress.source_start = copy.deepcopy(self._at)
+
+    def _drain(self, buckets: Buckets, stop: threading.Event) -> None:
+        spilled = self._at.spilled
+        total = min(sum(spilled.tokens), self._settings.tokens or sys.maxsize)
+        with _bar("Shuffling", self._train.counts.tokens, total) as bar:
+            while spilled.drained < BUCKETS and not self._train.full:
+                for batch in buckets.in_key_order(spilled.drained):
+                    self._check_owner()
+                    self._train.append(batch)
+                    bar.update(self._train.counts.tokens - bar.n)
+                spilled.drained += 1
+                self._save_when_due(stop)
+
+    def _save_when_due(self, stop: threading.Event) -> None:
+        stopping = stop.is_set()
+        if stopping or time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
+            self._save()
+        if stopping:
+            raise StoppedError
+
+    def _save(self) -> None:
+        self._check_owner()
+        if self._buckets:
+            self._buckets.sync()
+        for path in (self._train.path, self._val.path, self._folder.work):
+            sync(path)
+        self._folder.save(self._progress)
+        if self._buckets:
+            self._buckets.delete_drained()
+        self._saved_at = time.monotonic()
+
+    @contextmanager
+    def _mendable(self) -> Iterator[None]:
+        """At bad input, keeps the work on all earlier sources and forgets this one, which the user has to change."""
+        try:
+            yield
+        except InputError:
+            progress = self._progress
+            progress.latest = progress.source_start
+            progress.fingerprints.pop(str(progress.latest.source), None)
+            self._save()
+            if progress.latest.source == 0:
+                self._folder.delete_work()
+            raise
+
+    def _refuse_empty(self, cause: str) -> None:
+        # No rerun with these settings could finish, so nothing must stand in the way of other ones.
+        self._folder.delete_work()
+        raise InputError(cause)
+
+    def _why_empty(self) -> str:
+        sizes = ", ".join(
+            f"{name} has {counts.tokens} tokens in {counts.documents} documents"
+            for name, counts in (("train", self._at.train), ("val", self._at.val))
+        )
+        if self._train.counts.tokens + self._val.counts.tokens == 0 or self._settings.val_files:
+            return f"a split is empty: {sizes}. The inputs hold no tokens"
+        return f"a split is empty: {sizes}. Change --val-share, cut text finer with --documents, or give --val-files"
+
+    def _tokens_read(self, split: str) -> int:
+        if split == "val":
+            return self._val.counts.tokens
+        return sum(self._at.spilled.tokens) if self._buckets else self._train.counts.tokens
+
+    def _status(self, sources: int) -> str:
+        place = f"input {self._at.source + 1} of {sources}"
+        if self._train.full:
+            return f"{place}, filling val up to --val-tokens: {self._val.counts.tokens:,}"
+        return place
+
+
+def _bar(title: str, done: int, total: int | None) -> tqdm:
+    seconds = 0.2 if sys.stderr.isatty() else 30  # a log file needs few lines
+    return tqdm(desc=title, initial=done, total=total, unit=" tokens", unit_scale=True, mininterval=seconds, miniters=0)

@@ -1,0 +1,95 @@
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from . import signals
+from .arguments import DEFAULT_DOCUMENTS, DEFAULT_VAL_SHARE, make_parser
+from .build import Build
+from .columns import Column
+from .encode import Encoder
+from .errors import InputError, StoppedError
+from .folder import Folder, Manifest
+from .inputs import Reader, describe, refuse_overlap
+from .owner import owning
+from .settings import Settings
+from .source import Source
+from .tokenizer import Tokenizer, mark_id
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
+    try:
+        with signals.stopping_at_once():
+            _prepare(arguments)
+    except StoppedError:
+        print("lathe prepare: stopped; the same command resumes", file=sys.stderr)
+        return signals.STOPPED
+    except (InputError, OSError) as error:
+        print(f"lathe prepare: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+def _prepare(arguments: Namespace) -> None:
+    if arguments.out.exists() and not arguments.out.is_dir():
+        raise InputError(f"--out {arguments.out} is not a folder")
+    tokenizer = None if arguments.tokenizer is None else Tokenizer(arguments.tokenizer)
+    vocab = tokenizer.vocab if tokenizer else arguments.vocab
+    column = Column(arguments.field, vocab, takes_text=tokenizer is not None)
+    reader = Reader(arguments.format, arguments.documents or DEFAULT_DOCUMENTS, column)
+    validation, training = reader.sources(arguments.val_files or []), reader.sources(arguments.inputs)
+    refuse_overlap(training, validation)
+    _refuse_idle_options(arguments, [*validation, *training])
+    settings = Settings(
+        inputs=describe(training),
+        val_files=describe(validation) if validation else None,
+        format=reader.format,
+        field=column.field,
+        documents=reader.documents,
+        tokenizer=tokenizer.sha256 if tokenizer else None,
+        vocab=vocab,
+        bos=mark_id("--bos", arguments.bos, tokenizer, vocab),
+        eos=mark_id("--eos", arguments.eos, tokenizer, vocab),
+        shuffle=arguments.shuffle,
+        val_share=None if validation else arguments.val_share or DEFAULT_VAL_SHARE,
+        val_tokens=arguments.val_tokens,
+        tokens=arguments.tokens,
+    )
+
+    folder = Folder(arguments.out, settings, [*validation, *training], tokenizer)
+    headline = "is already prepared; nothing to do"
+    manifest = folder.finished()
+    if manifest is None or folder.has_leftovers():
+        folder.path.mkdir(parents=True, exist_ok=True)
+        with owning(folder.path) as check_owner:
+            if manifest := folder.finished():  # also where another process has just finished
+                folder.delete_work()
+            else:
+                build = Build(folder, settings, check_owner)
+                with signals.stopping_on_request() as stop:
+                    manifest = build.run(validation, training, Encoder(settings, tokenizer), arguments.threads, stop)
+                headline = "is prepared"
+    print(f"{folder.path} {headline}")
+    _summarize(manifest, settings)
+
+
+def _refuse_idle_options(arguments: Namespace, sources: Sequence[Source]) -> None:
+    formats = {source.format for source in sources}
+    if arguments.documents is not None and "text" not in formats:
+        raise InputError("--documents cuts plain text, and no input is plain text")
+    if arguments.field is not None and formats == {"text"}:
+        raise InputError("--field picks from records, and every input is plain text")
+    if arguments.format is not None and formats == {"dataset"}:
+        raise InputError("--format is for files, and every input is a data set")
+
+
+def _summarize(manifest: Manifest, settings: Settings) -> None:
+    marks = "".join(f", {mark} {manifest[mark]}" for mark in ("bos", "eos") if manifest[mark] is not None)
+    print(f"  vocabulary {settings.vocab:,}, {settings.bits}-bit ids{marks}")
+    splits = manifest["splits"]
+    for name, flag, limit in (("train", "--tokens", settings.tokens), ("val", "--val-tokens", settings.val_tokens)):
+        split = splits[name]
+        ending = f", ended by {flag}" if split["tokens"] == limit else ""
+        print(f"  {split['file']}: {split['tokens']:,} tokens in {split['documents']:,} documents{ending}")
+    if settings.tokens is not None and splits["train"]["tokens"] < settings.tokens:
+        print(f"lathe prepare: warning: the inputs ran out before --tokens {settings.tokens:,}", file=sys.stderr)

@@ -1,0 +1,58 @@
+"""Turns documents into batches of ids."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import tokenizers
+from numpy.typing import NDArray
+
+from .errors import InputError
+from .settings import Settings
+from .tokenizer import Tokenizer
+
+
+def batch_schema(settings: Settings) -> pa.Schema:
+    """A row is a document. `key` is its place in a shuffle, and `text_bytes` is null where it came as ids."""
+    ids = pa.large_list(pa.from_numpy_dtype(np.dtype(settings.dtype)))
+    return pa.schema({"key": pa.uint64(), "text_bytes": pa.int64(), "ids": ids})
+
+
+def without_empty(documents: pa.Array) -> pa.Array:
+    sizes = pc.binary_length(documents) if documents.type == pa.large_string() else documents.value_lengths()
+    return documents if pc.min(sizes).as_py() != 0 else documents.filter(pc.greater(sizes, 0))
+
+
+class Encoder:
+    def __init__(self, settings: Settings, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._dtype = settings.dtype
+        self._schema = batch_schema(settings)
+        self._bos, self._eos = (np.array([] if i is None else [i], np.int64) for i in (settings.bos, settings.eos))
+        # Whole batches run side by side, which also spreads the parsing and copying around the tokenizer.
+        tokenizers.set_max_threads(1)
+
+    def __call__(self, documents: pa.Array, keys: NDArray[np.uint64]) -> pa.RecordBatch:
+        if documents.type == pa.large_string():
+            rows, text_bytes = self._tokenize(documents.to_pylist()), pc.binary_length(documents)
+        else:
+            rows = np.split(documents.flatten().to_numpy(), np.cumsum(documents.value_lengths().to_numpy()))[:-1]
+            text_bytes = pa.nulls(len(rows), pa.int64())
+        bos, eos = self._bos.tobytes(), self._eos.tobytes()
+        # Unlike np.concatenate, a join does not give up the global lock, and wait for it again, at every row.
+        joined = bos + (eos + bos).join(rows) + eos if rows else b""
+        ids = np.frombuffer(joined, np.int64).astype(self._dtype)
+        offsets = np.zeros(len(rows) + 1, np.int64)
+        np.cumsum(np.fromiter(map(len, rows), np.int64) + len(self._bos) + len(self._eos), out=offsets[1:])
+        return pa.record_batch([keys, text_bytes, pa.LargeListArray.from_arrays(offsets, ids)], schema=self._schema)
+
+    def _tokenize(self, texts: list[str]) -> list[Any]:
+        assert self._tokenizer is not None  # the readers refuse text otherwise
+        try:
+            encodings = self._tokenizer.compiled.encode_batch(
+                texts, add_special_tokens=False, padding=None, truncation=None
+            )
+        except ValueError as error:
+            raise InputError(f"--tokenizer {self._tokenizer.source} cannot encode the text: {error}") from error
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]

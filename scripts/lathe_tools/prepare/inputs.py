@@ -1,0 +1,82 @@
+"""Turns the INPUT arguments into sources."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+
+from . import hub, jsonl, text
+from .columns import Column, read_parquet
+from .errors import InputError
+from .lines import COMPRESSIONS, read_blocks
+from .source import Chunk, Source, digest_of, file_fingerprint, ready
+
+FORMATS = {
+    ".txt": "text",
+    ".text": "text",
+    ".md": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".parquet": "parquet",
+}
+
+
+@dataclass(frozen=True)
+class Reader:
+    format: str | None
+    documents: str
+    column: Column
+
+    def sources(self, arguments: Sequence[str]) -> list[Source]:
+        sources = []
+        for argument in arguments:
+            if argument.startswith(hub.PREFIX):
+                sources += hub.dataset_shards(argument, self.column)
+            else:
+                sources += map(self._file, _expand(argument))
+        return sources
+
+    def _file(self, path: Path) -> Source:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; name its files, as in '{path}/*.jsonl', or write hf:{path}")
+        if not path.is_file() or not os.access(path, os.R_OK):
+            raise InputError(f"{path} is not a readable, regular file")
+        plain_name = Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path
+        kind = self.format or FORMATS.get(plain_name.suffix.lower())
+        if kind is None:
+            raise InputError(f"{path}: the name ends in none of {', '.join(FORMATS)}; give --format")
+        if kind != "parquet" and not self.column.takes_text:
+            raise InputError(f"{path} holds text, which needs --tokenizer")
+        return Source(str(path), path.name, kind, partial(self._chunks, path, kind), partial(file_fingerprint, path))
+
+    def _chunks(self, path: Path, kind: str) -> Iterator[Chunk]:
+        if kind == "parquet":
+            return map(ready, read_parquet(path, self.column))
+        if kind == "jsonl":
+            return (partial(jsonl.parse_block, block, self.column.field or "text") for block in read_blocks(path))
+        return (partial(pa.array, documents, pa.large_string()) for documents in text.CUTS[self.documents](path))
+
+
+def _expand(pattern: str) -> list[Path]:
+    matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+    if not matches:
+        raise InputError(f"no file matches {pattern}; a Hugging Face data set is written hf:NAME")
+    return [Path(match) for match in matches]
+
+
+def describe(sources: Sequence[Source]) -> str:
+    """One short line that differs between lists of other names."""
+    names = [source.name for source in sources]
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more ({digest_of(names)})"
+
+
+def refuse_overlap(training: Sequence[Source], validation: Sequence[Source]) -> None:
+    held_out = {os.path.realpath(source.label) for source in validation}
+    for source in training:
+        if os.path.realpath(source.label) in held_out:
+            raise InputError(f"{source.label} is both a training input and one of --val-files")

@@ -1,0 +1,45 @@
+"""Takes one text field out of a block of JSON Lines."""
+
+import contextlib
+import json
+
+import pyarrow as pa
+import pyarrow.json
+
+from .lines import Block
+
+
+def parse_block(block: Block, field: str) -> pa.Array:
+    # Arrow parses without Python's global lock, but cannot tell where a fault lies. So its result counts only
+    # where every line gave one text.
+    with contextlib.suppress(pa.ArrowInvalid):
+        texts = pyarrow.json.read_json(
+            pa.BufferReader(block.data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block.data) + 1),
+            pyarrow.json.ParseOptions(pa.schema({field: pa.large_string()}), unexpected_field_behavior="ignore"),
+        )[field]
+        if len(texts) == block.line_count and texts.null_count == 0:
+            return texts.chunk(0) if texts.num_chunks == 1 else texts.combine_chunks()
+    return pa.array(_parse_each_line(block, field), pa.large_string())
+
+
+def _parse_each_line(block: Block, field: str) -> list[bytes]:
+    texts = []
+    for number, line in enumerate(block.text().split("\n")):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise block.fault(number, f"not one JSON object a line ({error.msg}: column {error.colno})") from error
+        if not isinstance(record, dict):
+            raise block.fault(number, "a record must be a JSON object, one to a line")
+        if field not in record:
+            raise block.fault(number, f"no field {field!r}; found {list(record)}. Name the text's with --field")
+        if not isinstance(record[field], str):
+            raise block.fault(number, f"field {field!r} holds {json.dumps(record[field]):.40}, which is no string")
+        try:
+            texts.append(record[field].encode())
+        except UnicodeEncodeError as error:
+            raise block.fault(number, f"field {field!r} holds half of a surrogate pair") from error
+    return texts

@@ -1,0 +1,113 @@
+"""Loads a Hugging Face tokenizer from a file, a folder or the Hub."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import tokenizers
+
+from .errors import InputError
+
+END_OF_TEXT = "<|endoftext|>"
+USUAL_MARKS = {
+    "--bos": ["<s>", "<bos>", "<|begin_of_text|>", "[CLS]"],
+    "--eos": ["</s>", "<eos>", "<|end_of_text|>", "[SEP]", END_OF_TEXT],
+}
+# vocab.json does not say which of its entries are special. These are GPT-2's and RoBERTa's.
+BYTE_LEVEL_SPECIALS = [END_OF_TEXT, "<s>", "</s>", "<pad>", "<unk>", "<mask>"]
+GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+class Tokenizer:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        try:
+            self.definition = _definition(source)
+            self.compiled = tokenizers.Tokenizer.from_str(self.definition.decode()).compile()
+        except ValueError as error:
+            raise InputError(f"--tokenizer {source} is not a valid tokenizer: {error}") from error
+        if json.loads(self.definition)["model"].get("dropout"):
+            raise InputError(f"--tokenizer {source} has BPE dropout, so its ids would be random; set it to null")
+        self.sha256 = hashlib.sha256(self.definition).hexdigest()
+        # Ids can have gaps, so their count may not cover the highest.
+        self.vocab = max(self.compiled.get_vocab().values(), default=-1) + 1
+
+    def usual_mark(self, flag: str) -> str:
+        """The token that a bare --bos or --eos means."""
+        specials = [token.content for token in self.compiled.added_tokens.values() if token.special]
+        found = [mark for mark in USUAL_MARKS[flag] if mark in specials]
+        if not found and END_OF_TEXT in specials:
+            return END_OF_TEXT
+        if len(found) != 1:
+            choices = " ".join((found or specials)[:12]) or "none are marked as special"
+            raise InputError(f"{flag} needs a token, since the tokenizer leaves the choice open: {choices}")
+        return found[0]
+
+
+def mark_id(flag: str, mark: str | bool | None, tokenizer: Tokenizer | None, vocab: int) -> int | None:
+    """The id for --bos or --eos, whose value is a token, an id, or True where it stands bare."""
+    if mark is None:
+        return None
+    if isinstance(mark, str) and mark.isdecimal():
+        if int(mark) >= vocab:
+            raise InputError(f"{flag} {mark} is outside the vocabulary of {vocab}")
+        return int(mark)
+    if tokenizer is None:
+        raise InputError(f"without --tokenizer, {flag} needs an id")
+    found = tokenizer.compiled.token_to_id(mark if isinstance(mark, str) else tokenizer.usual_mark(flag))
+    if found is None:
+        raise InputError(f"{flag} {mark}: the tokenizer has no such token")
+    return found
+
+
+def _definition(source: str) -> bytes:
+    """The content of its tokenizer.json."""
+    path = Path(source)
+    if path.is_file() and not path.name.endswith(("vocab.json", "merges.txt")):
+        return path.read_bytes().decode("utf-8-sig").encode()
+    if path.is_file():
+        prefix = source.removesuffix("vocab.json").removesuffix("merges.txt")
+        return _byte_level_bpe(source, lambda name: _existing(Path(prefix + name)))
+    if not path.is_dir() and (path.suffix in (".json", ".txt") or source.startswith(("/", ".")) or len(path.parts) > 2):
+        raise InputError(f"--tokenizer {source}: no such file or folder")
+
+    def find(name: str) -> Path | None:
+        return _existing(path / name) if path.is_dir() else _download(source, name)
+
+    whole = find("tokenizer.json")
+    return _definition(str(whole)) if whole else _byte_level_bpe(source, find)
+
+
+def _existing(path: Path) -> Path | None:
+    return path if path.is_file() else None
+
+
+def _download(repository: str, name: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download  # slow to import, and files do not need it
+
+    try:
+        return Path(hf_hub_download(repository, name))
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            return None
+        raise InputError(f"--tokenizer {repository} is no file, and the Hub did not give it: {error}") from error
+
+
+def _byte_level_bpe(source: str, find: Callable[[str], Path | None]) -> bytes:
+    vocab_file, merges_file = find("vocab.json"), find("merges.txt")
+    if vocab_file is None or merges_file is None:
+        raise InputError(f"--tokenizer {source}: expected tokenizer.json, or vocab.json beside merges.txt")
+    vocab = json.loads(vocab_file.read_text(encoding="utf-8-sig"))
+    merges = []
+    for number, line in enumerate(merges_file.read_text(encoding="utf-8-sig").split("\n"), 1):
+        if line and not line.startswith("#version"):
+            left, _, right = line.partition(" ")
+            if not right or " " in right:
+                raise InputError(f"{merges_file}, line {number}: a merge is two tokens with a space between them")
+            merges.append((left, right))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, byte_level=True))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(GPT2_WORDS))
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens([token for token in BYTE_LEVEL_SPECIALS if token in vocab])
+    return tokenizer.to_str().encode()
