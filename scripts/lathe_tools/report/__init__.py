@@ -1,0 +1,1 @@
+"""`lathe report`: compares runs and grids."""

@@ -1,0 +1,56 @@
+"""All that the report concludes, before any of it is worded or drawn."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .arms import Design, Group, choose_design, gather_groups
+from .best import Sweep, find_sweeps
+from .comparisons import Comparison, compare_with_baseline
+from .errors import BadInput
+from .metrics import VALIDATION_LOSS, Metric
+from .number_text import listing
+from .runs import State
+from .scaling import Scaling, fit_scaling
+from .sources import read_study
+from .study import Study
+
+
+@dataclass
+class Analysis:
+    study: Study
+    metric: Metric
+    design: Design
+    groups: list[Group]  # one for each arm and context; under --best-over, at the best value
+    sweeps: list[Sweep]
+    comparisons: list[Comparison]
+    scaling: Scaling
+
+
+def analyse(
+    directories: list[Path], metric: Metric, baseline: str | None = None, best_over: str | None = None
+) -> Analysis:
+    study = read_study(directories, metric.name, best_over)
+    _require_something_to_report(study, metric)
+    design = choose_design(study, baseline, best_over)
+    groups = gather_groups(study, design)
+    sweeps = []
+    if best_over is not None:
+        sweeps = find_sweeps(groups, best_over, metric)
+        groups = [sweep.best for sweep in sweeps]
+    comparisons = compare_with_baseline(groups, design.baseline, metric)
+    return Analysis(study, metric, design, groups, sweeps, comparisons, fit_scaling(study, design, groups, metric))
+
+
+def _require_something_to_report(study: Study, metric: Metric) -> None:
+    if not any(run.started for run in study.runs):
+        stale = sum(run.state is State.STALE for run in study.runs + study.left_out)
+        raise BadInput(
+            f"no run of {study.name} has started" + (f" ({stale} stale, which do not count)" if stale else "")
+        )
+    if any(metric.name in run.history.readings for run in study.runs):
+        return
+    # Young runs have not been evaluated yet, and their curves are still worth a page.
+    if metric.name != VALIDATION_LOSS or any(run.state is State.FINISHED for run in study.runs):
+        logged = sorted({key for run in study.runs for key in run.history.numeric_keys})
+        choices = f"--metric can be {listing(logged, most=40)}" if logged else "metrics.jsonl is missing or empty"
+        raise BadInput(f"no run has logged a number called {metric.name}; {choices}")

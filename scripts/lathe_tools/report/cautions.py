@@ -1,0 +1,94 @@
+"""What a reader must know before trusting the verdicts."""
+
+from collections.abc import Iterator
+
+from .analysis import Analysis
+from .comparisons import Outcome, validation_problem
+from .grouping import group_by
+from .intervals import CONFIDENCE
+from .number_text import listing, plural
+from .runs import RELAPSE_RATIO, State
+
+MANY_COMPARISONS = 5
+
+_CONSEQUENCES = {
+    State.DIVERGED: "diverged",
+    State.FAILED: "failed",
+    State.RUNNING: "still running, drawn but not compared",
+    State.STOPPED: "stopped early, drawn but not compared",
+    State.STALE: "stale (made with other settings than the grid now has) and left out",
+    State.NOT_STARTED: "not started",
+    State.FINISHED: "finished without the metric",
+}
+
+
+def cautions(analysis: Analysis) -> list[str]:
+    return [
+        *_runs_without_result(analysis),
+        *_relapses(analysis),
+        *_unfair_comparisons(analysis),
+        *_edges(analysis),
+        *analysis.scaling.cautions,
+        *_hardware(analysis),
+        *_chance(analysis),
+    ]
+
+
+def _runs_without_result(analysis: Analysis) -> Iterator[str]:
+    runs = analysis.study.runs + analysis.study.left_out
+    by_state = group_by((run for run in runs if run.result is None), lambda run: run.state)
+    for state, consequence in _CONSEQUENCES.items():
+        if state in by_state:
+            names = [f"{run.name} ({run.reason})" if state is State.FAILED else run.name for run in by_state[state]]
+            yield f"{len(names)} of {plural(len(runs), 'run')} {consequence}: {listing(names)}."
+
+
+def _relapses(analysis: Analysis) -> Iterator[str]:
+    if names := [run.name for run in analysis.study.runs if run.relapsed]:
+        yield (
+            f"Ended over {RELAPSE_RATIO - 1:.0%} above the run's own best validation loss, "
+            f"a sign of divergence or overfitting, and still counted: {listing(names)}."
+        )
+
+
+def _unfair_comparisons(analysis: Analysis) -> Iterator[str]:
+    for comparison in analysis.comparisons:
+        arm, baseline = comparison.arm, comparison.baseline
+        if baseline is None:
+            yield f"{arm.name} is not compared: {analysis.design.baseline} has no run with those settings."
+            continue
+        if comparison.unequal_tokens:
+            ours, theirs = comparison.unequal_tokens
+            yield f"Unequal tokens: {arm.name} saw {ours:,.0f}, and {baseline.arm} saw {theirs:,.0f}."
+        compared = comparison.difference is not None and analysis.metric.uses_validation
+        if compared and (problem := validation_problem(arm.finished + baseline.finished)):
+            yield f"Unequal validation sets: the runs of {arm.name} and of {baseline.arm} {problem}."
+
+
+def _edges(analysis: Analysis) -> Iterator[str]:
+    for sweep in analysis.sweeps:
+        if sweep.edge:
+            yield (
+                f"On the grid's edge: the best {analysis.design.best_over} for {sweep.best.name} is "
+                f"{sweep.best.swept}, the {sweep.edge} value with a result. A better one may lie beyond it."
+            )
+        runs = [run for group in sweep.groups for run in group.finished]
+        if analysis.metric.uses_validation and (problem := validation_problem(runs)):
+            yield f"Unequal validation sets: the runs from which the best for {sweep.best.name} is chosen {problem}."
+
+
+def _hardware(analysis: Analysis) -> Iterator[str]:
+    machines = sorted({run.hardware for run in analysis.study.runs if run.hardware})
+    if len(machines) > 1:
+        yield f"The runs used different hardware, so their times do not compare: {listing(machines)}."
+
+
+def _chance(analysis: Analysis) -> Iterator[str]:
+    outcomes = [comparison.outcome for comparison in analysis.comparisons]
+    decided = outcomes.count(Outcome.BETTER) + outcomes.count(Outcome.WORSE)
+    undecided = outcomes.count(Outcome.INDISTINCT)
+    if decided and undecided and decided + undecided >= MANY_COMPARISONS:
+        yield (
+            f"Each of the {decided + undecided} intervals stands alone: where arms do not truly differ, "
+            f"one in {1 / (1 - CONFIDENCE):.0f} still excludes zero."
+        )

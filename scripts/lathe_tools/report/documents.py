@@ -1,0 +1,59 @@
+"""Reads the JSON documents that describe a run or a grid."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .errors import BadInput
+
+FORMAT = 1
+T = TypeVar("T")
+
+_KIND_NAMES = {str: "a string", int: "an integer", bool: "true or false", list: "a list", dict: "an object"}
+
+
+class Document:
+    """A JSON object whose fields are checked as they are taken, so that an error names the file and the field."""
+
+    def __init__(self, content: object, source: str) -> None:
+        if not isinstance(content, dict):
+            raise BadInput(f"{source}: expected a JSON object")
+        self._content: dict[str, Any] = content
+        self.source = source
+
+    def field(self, key: str, kind: type[T]) -> T:
+        value = self._content.get(key)
+        if not isinstance(value, kind):
+            raise BadInput(f'{self.source}: "{key}" must be {_KIND_NAMES[kind]}')
+        return value
+
+    def optional(self, key: str, kind: type[T]) -> T | None:
+        return None if self._content.get(key) is None else self.field(key, kind)
+
+    def children(self, key: str) -> list["Document"]:
+        return [Document(item, f"{self.source}, {key}[{index}]") for index, item in enumerate(self.field(key, list))]
+
+    def text_list(self, key: str) -> list[str]:
+        values: list[Any] = self.field(key, list)
+        self._require_text(key, values)
+        return values
+
+    def text_map(self, key: str) -> dict[str, str]:
+        values: dict[str, Any] = self.field(key, dict)
+        self._require_text(key, list(values.values()))
+        return values
+
+    def _require_text(self, key: str, values: list[Any]) -> None:
+        if not all(isinstance(value, str) for value in values):
+            raise BadInput(f'{self.source}: "{key}" must hold only strings')
+
+
+def read_document(path: Path) -> Document:
+    try:
+        document = Document(json.loads(path.read_bytes()), str(path))
+    except ValueError as error:
+        raise BadInput(f"{path}: not valid JSON: {error}") from error
+    version = document.field("format", int)
+    if version != FORMAT:
+        raise BadInput(f"{path} has format {version}, and this version of Lathe reads format {FORMAT}")
+    return document

@@ -1,0 +1,82 @@
+"""Reads metrics.jsonl, and knows what the built-in metrics mean."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .errors import BadInput
+
+TRAINING_LOSS = "loss"
+VALIDATION_LOSS = "val_loss"
+LOSSES = (TRAINING_LOSS, VALIDATION_LOSS, "val_bits_per_byte")
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    higher_is_better: bool
+
+    @property
+    def uses_validation(self) -> bool:
+        return self.name.startswith("val_")
+
+    def cost(self, value: float) -> float:
+        """The value, signed so that lower is better."""
+        return -value if self.higher_is_better else value
+
+
+def metric_named(name: str, maximize: bool = False) -> Metric:
+    return Metric(name, maximize or name.endswith(("accuracy", "tokens_per_s")))
+
+
+class Reading(NamedTuple):
+    value: float  # NaN where the run logged a non-finite number
+    tokens: float
+    seconds: float
+    val_tokens: float | None
+
+
+@dataclass
+class History:
+    readings: dict[str, list[Reading]] = field(default_factory=dict)
+    numeric_keys: set[str] = field(default_factory=set)
+
+
+def read_history(path: Path, metric: str) -> History:
+    """Keeps the losses and `metric`. A run that has logged nothing yet may have no file."""
+    history = History()
+    if not path.exists():
+        return history
+    for number, line in _lines(path):
+        history.numeric_keys.update(key for key, value in line.items() if _is_number(value))
+        tokens, seconds, val_tokens = line.get("tokens"), line.get("seconds"), line.get("val_tokens")
+        if not (_is_number(tokens) and _is_number(seconds) and (val_tokens is None or _is_number(val_tokens))):
+            raise BadInput(f'{path}:{number}: "tokens", "seconds" and any "val_tokens" must be numbers')
+        for key in {TRAINING_LOSS, VALIDATION_LOSS, metric} & line.keys():
+            value = line[key]
+            # A skipped update, such as one that lowers the loss scale, is no sign of divergence.
+            if _is_number(value) or (value is None and (key != TRAINING_LOSS or not line.get("skipped"))):
+                reading = Reading(math.nan if value is None else value, line["tokens"], line["seconds"], val_tokens)
+                history.readings.setdefault(key, []).append(reading)
+    return history
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    with path.open("rb") as file:
+        for number, text in enumerate(file, start=1):
+            try:
+                line = json.loads(text)
+            except ValueError as error:
+                if not text.endswith(b"\n"):
+                    return  # the writer is in the middle of this line, or was killed there
+                raise BadInput(f"{path}:{number}: not valid JSON") from error
+            if not isinstance(line, dict):
+                raise BadInput(f"{path}:{number}: expected a JSON object")
+            yield number, line

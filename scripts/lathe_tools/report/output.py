@@ -1,0 +1,63 @@
+"""Renders the report's files and writes them."""
+
+from pathlib import Path
+
+from .analysis import Analysis
+from .page import Page
+from .result_tables import arms_table, efficiency_table, runs_table
+from .runs import SEED, varying_keys
+from .to_csv import to_csv
+from .to_html import to_html
+from .to_latex import to_latex
+from .to_markdown import to_markdown
+
+HTML_PAGE = "report.html"
+
+_FIGURES = ("differences", "best-over", "scaling-law", "loss-tokens", "loss-time", "metric-tokens")
+_OPTIONAL_FILES = [
+    "efficiencies.csv",
+    "efficiencies.tex",
+    *(f"figures/{name}.{extension}" for name in _FIGURES for extension in ("png", "pdf")),
+]
+
+
+def render(analysis: Analysis, page: Page) -> dict[str, bytes]:
+    study = analysis.study
+    axes = [axis for axis, labels in study.axes.items() if len(labels) > 1]
+    keys = [key for key in varying_keys(study.runs) if key != SEED or SEED not in axes]
+    texts = {
+        HTML_PAGE: to_html(page),
+        "report.md": to_markdown(page),
+        "runs.csv": to_csv(runs_table(analysis, axes, keys)),
+    }
+    tables = {"arms": arms_table(analysis)}
+    if analysis.scaling.fits:
+        tables["efficiencies"] = efficiency_table(analysis)
+    for name, table in tables.items():
+        texts |= {f"{name}.csv": to_csv(table), f"{name}.tex": to_latex(table.without_empty_columns())}
+    files = {name: text.encode() for name, text in texts.items()}
+    for picture in (picture for section in page.sections for picture in section.pictures):
+        files |= {f"figures/{picture.name}.png": picture.png, f"figures/{picture.name}.pdf": picture.pdf}
+    return files
+
+
+def write(files: dict[str, bytes], directory: Path) -> None:
+    replaces_a_report = (directory / HTML_PAGE).exists()
+    (directory / "figures").mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        _replace(directory / name, content)
+    if replaces_a_report:
+        # A figure that the earlier report had and this one lacks would pass for current.
+        for name in set(_OPTIONAL_FILES) - files.keys():
+            (directory / name).unlink(missing_ok=True)
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Writes aside and renames, so that a full disk leaves the earlier file whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,57 @@
+"""The report's content, in reading order. HTML and Markdown both print this."""
+
+from dataclasses import dataclass, field
+
+from .analysis import Analysis
+from .canvas import Picture, paper_style
+from .cautions import cautions
+from .curve_figures import curve_pictures
+from .number_text import plural
+from .result_tables import arms_table, efficiency_table, law_table, runs_table
+from .runs import State
+from .setting_tables import setting_tables
+from .summary_figures import difference_picture, scaling_picture, sweep_picture
+from .tables import Table
+from .verdicts import Verdict, verdicts
+
+
+@dataclass
+class Section:
+    title: str
+    pictures: list[Picture] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+
+
+@dataclass
+class Page:
+    title: str
+    subtitle: str
+    verdicts: list[Verdict]
+    cautions: list[str]
+    sections: list[Section]
+
+
+def compose(analysis: Analysis) -> Page:
+    study = analysis.study
+    settings, other_keys = setting_tables(study)
+    with paper_style():
+        sections = [
+            Section("Results", _present(difference_picture(analysis)), [arms_table(analysis).without_empty_columns()])
+        ]
+        if picture := sweep_picture(analysis):
+            sections.append(Section(f"Best {analysis.design.best_over}", [picture]))
+        if picture := scaling_picture(analysis):
+            sections.insert(0, Section("Scaling law", [picture], [efficiency_table(analysis), law_table(analysis)]))
+        sections.append(Section("Training curves", curve_pictures(analysis)))
+    sections.append(Section("Settings that vary", tables=settings))
+    sections.append(Section("Runs", tables=[runs_table(analysis, [], other_keys).without_empty_columns()]))
+
+    finished = sum(run.state is State.FINISHED for run in study.runs)
+    shape = " × ".join(f"{axis} ({len(labels)})" for axis, labels in study.axes.items() if len(labels) > 1)
+    subtitle = " · ".join(filter(None, [f"{finished} of {plural(len(study.runs), 'run')} finished", shape]))
+    filled = [section for section in sections if section.pictures or section.tables]
+    return Page(study.name, subtitle, verdicts(analysis), cautions(analysis), filled)
+
+
+def _present(picture: Picture | None) -> list[Picture]:
+    return [picture] if picture else []

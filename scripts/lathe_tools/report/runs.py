@@ -1,0 +1,117 @@
+"""One run directory, as the report sees it."""
+
+import math
+import tomllib
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from .documents import read_document
+from .errors import BadInput
+from .metrics import VALIDATION_LOSS, History, Reading, read_history
+
+SEED = "seed"
+BUDGET_KEYS = ("train.tokens", "train.steps", "train.micro_batches", "train.hours")
+RELAPSE_RATIO = 1.25
+
+
+class State(StrEnum):
+    FINISHED = "finished"
+    RUNNING = "running"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    DIVERGED = "diverged"
+    STALE = "stale"
+    NOT_STARTED = "not started"
+
+
+_STORED_STATES = (State.RUNNING, State.STOPPED, State.FINISHED, State.FAILED)
+
+
+@dataclass
+class Run:
+    name: str
+    identity: str
+    state: State
+    reason: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+    history: History = field(default_factory=History)
+    result: Reading | None = None  # the metric's last reading; only a finished run has one
+    size: int | None = None  # non-embedding parameters
+    validation_set: str | None = None
+    hardware: str = ""
+    labels: dict[str, str] = field(default_factory=dict)  # its value on each axis
+
+    @property
+    def started(self) -> bool:
+        return self.state not in (State.STALE, State.NOT_STARTED)
+
+    @property
+    def relapsed(self) -> bool:
+        """Whether it finished far above its best validation loss, as after a blow-up that stayed finite."""
+        losses = [r.value for r in self.history.readings.get(VALIDATION_LOSS, []) if math.isfinite(r.value)]
+        return self.state is State.FINISHED and bool(losses) and losses[-1] > RELAPSE_RATIO * min(losses) > 0
+
+    @property
+    def seed(self) -> str:
+        return self.labels.get(SEED, self.settings.get(SEED, ""))
+
+    @property
+    def budget(self) -> str:
+        return ", ".join(f"{key}={self.settings[key]}" for key in BUDGET_KEYS if self.number(key))
+
+    def setting(self, key: str) -> str | float | None:
+        """A number or a bare string where the setting is one, and otherwise its text."""
+        text = self.settings.get(key)
+        if text is None or " " in key:  # such keys hold plain text
+            return text
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError as error:
+            raise BadInput(f"run {self.name}: the setting {key} is not a TOML value: {text}") from error
+        return value if isinstance(value, str | int | float) and not isinstance(value, bool) else text
+
+    def number(self, key: str) -> float | None:
+        value = self.setting(key)
+        return None if isinstance(value, str) else value
+
+    def labels_without(self, *axes: str | None) -> tuple[tuple[str, str], ...]:
+        return tuple((axis, label) for axis, label in self.labels.items() if axis not in axes)
+
+
+def is_run(directory: Path) -> bool:
+    return (directory / "run.json").is_file()
+
+
+def read_run(directory: Path, name: str, metric: str, expected_identity: str | None = None) -> Run:
+    document = read_document(directory / "run.json")
+    identity = document.field("identity", str)
+    if expected_identity not in (None, identity):
+        return Run(name, identity, State.STALE, "its settings are no longer the grid's")
+    stored_state = document.field("state", str)
+    if stored_state not in _STORED_STATES:
+        raise BadInput(f'{document.source}: the state "{stored_state}" is none of {", ".join(_STORED_STATES)}')
+    run = Run(
+        name,
+        identity,
+        State.DIVERGED if document.optional("diverged", bool) else State(stored_state),
+        document.optional("reason", str) or "",
+        document.text_map("settings"),
+        read_history(directory / "metrics.jsonl", metric),
+        size=document.optional("non_embedding_parameters", int),
+        validation_set=document.optional("validation_set", str),
+        hardware=str((document.optional("hardware", dict) or {}).get("hardware", "")),
+    )
+    if run.state is State.FINISHED and metric in run.history.readings:
+        last = run.history.readings[metric][-1]
+        if math.isfinite(last.value):
+            run.result = last
+        else:
+            run.state, run.reason = State.DIVERGED, f"its last {metric} is not finite"
+    return run
+
+
+def varying_keys(runs: list[Run]) -> list[str]:
+    started = [run for run in runs if run.started]
+    keys = sorted({key for run in started for key in run.settings})
+    return [key for key in keys if len({run.settings.get(key) for run in started}) > 1]

@@ -1,0 +1,29 @@
+"""Tables in a form that every output format can print."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+ABSENT = "–"
+
+
+class Cell(NamedTuple):
+    text: str
+    number: float | None = None  # what CSV gets, at full precision
+    tone: str = ""
+
+
+@dataclass
+class Table:
+    caption: str
+    header: list[str]
+    rows: list[list[Cell]]
+
+    def without_empty_columns(self) -> "Table":
+        kept = [index for index in range(len(self.header)) if any(row[index].text != ABSENT for row in self.rows)]
+        return Table(self.caption, [self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows])
+
+    @property
+    def numeric(self) -> list[bool]:
+        """For each column, whether it holds only numbers, which align to the right."""
+        columns = [[row[index] for row in self.rows if row[index].text != ABSENT] for index in range(len(self.header))]
+        return [bool(cells) and all(cell.number is not None for cell in cells) for cells in columns]
