@@ -1,0 +1,65 @@
+find_package(doctest REQUIRED)
+
+add_library(test_graphs STATIC support/graphs.cpp)
+target_include_directories(test_graphs PUBLIC .)
+target_link_libraries(test_graphs PUBLIC lathe_host)
+
+file(GLOB reference_sources CONFIGURE_DEPENDS reference/*.cpp)
+add_executable(lathe-reference ${reference_sources})
+target_link_libraries(lathe-reference PRIVATE test_graphs)
+
+file(GLOB test_sources CONFIGURE_DEPENDS unit/*.cpp program/*.cpp)
+add_executable(lathe-tests support/program.cpp ${test_sources})
+target_link_libraries(lathe-tests PRIVATE test_graphs doctest::doctest)
+target_compile_definitions(lathe-tests PRIVATE LATHE_BUILD="${PROJECT_BINARY_DIR}" LATHE_SOURCE="${PROJECT_SOURCE_DIR}")
+set_source_files_properties(${test_sources} ${reference_sources} support/program.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+lathe_add_plugin(faulty SOURCES plugins/faulty.cpp DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/faulty")
+add_library(other_abi MODULE plugins/other_abi.c)
+target_include_directories(other_abi PRIVATE ../sdk/include)
+set_target_properties(other_abi PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/other_abi")
+
+# A shell command that is reported as skipped unless `condition` holds. "slow" ones belong to scripts/test --full.
+function(add_check name label condition command)
+  add_test(NAME ${name} COMMAND sh -c "${condition} || exit 77; ${command}" WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
+  set_tests_properties(${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 1800)
+endfunction()
+
+set(bin "'${CMAKE_RUNTIME_OUTPUT_DIRECTORY}'")
+set(has_data "test -n \"$LATHE_TEST_DATA\"")
+set(has_simulator "test -f '${CMAKE_CURRENT_BINARY_DIR}/simulated/simulated.so'")
+set(simulator "LATHE_PLUGIN_PATH='${CMAKE_CURRENT_BINARY_DIR}/simulated'")
+
+foreach(source IN LISTS test_sources)
+  get_filename_component(suite "${source}" NAME_WE)
+  set(run_suite "${bin}/lathe-tests --test-suite=${suite}")
+  if(suite STREQUAL "learning")
+    add_check(${suite} slow "${has_data}" "${run_suite}")
+  elseif(suite STREQUAL "simulated")
+    add_check(${suite} fast "${has_simulator}" "${run_suite}")
+  else()
+    add_check(${suite} fast true "${run_suite}")
+  endif()
+  set_tests_properties(${suite} PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+endforeach()
+
+add_check(op_cases fast true "${bin}/lathe check")
+foreach(file quantizers schemes llama)
+  set(compare "${bin}/lathe-reference \"$LATHE_TEST_DATA/reference/quartet/${file}.safetensors\"")
+  add_check(reference_${file} fast "${has_data}" "${compare}")
+  add_check(reference_${file}_simulated fast "${has_data} && ${has_simulator}" "${simulator} ${compare} simulated")
+endforeach()
+
+set(python "'${LATHE_TOOLS}/venv/bin/python'")
+add_check(pytorch_oracle fast "test -x '${LATHE_TOOLS}/torch-python'"
+          "PATH=${bin}:$PATH '${LATHE_TOOLS}/torch-python' -m unittest discover -s tests/oracle")
+add_check(python_tools fast "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/python -m 'not slow'")
+add_check(python_tools_slow slow "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/python -m slow")
+
+if(CMAKE_CUDA_COMPILER_LOADED)
+  add_subdirectory(simulated)
+  # The program itself is not built with the sanitizer, whose runtime must still come first.
+  add_check(op_cases_sanitized slow "test -f '${CMAKE_CURRENT_BINARY_DIR}/sanitized/sanitized.so'"
+            "LD_PRELOAD=\"$('${CMAKE_CXX_COMPILER}' -print-file-name=libasan.so) libstdc++.so.6\" ASAN_OPTIONS=detect_leaks=0 \
+LATHE_PLUGIN_PATH='${CMAKE_CURRENT_BINARY_DIR}/sanitized' ${bin}/lathe check --device simulated")
+endif()

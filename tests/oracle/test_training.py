@@ -1,0 +1,94 @@
+"""Whole training steps against PyTorch in float64. The corpus is one window, so both sides see the same batch."""
+
+import json
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+import numpy
+import torch
+from safetensors.torch import load_file
+from torch.nn import functional
+
+LAYERS, HEADS, KV_HEADS, HEAD_SIZE, LENGTH, VOCAB, STEPS = 2, 4, 2, 12, 70, 97, 5
+IDS = torch.randint(VOCAB, (LENGTH + 1,), generator=torch.Generator().manual_seed(0))
+EXPERIMENT = f"""
+model = {{ type = "llama", layers = {LAYERS}, width = {HEADS * HEAD_SIZE}, heads = {HEADS}, kv_heads = {KV_HEADS} }}
+data = {{ type = "tokens", files = "ids.bin", vocab = {VOCAB}, length = {LENGTH}, split = [1, 0] }}
+train = {{ steps = {STEPS}, batch = 2, micro_batch = 1, precision = "fp32", clip = 0.5 }}
+"""
+
+
+def train(*settings):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        IDS.numpy().astype(numpy.uint16).tofile(folder / "ids.bin")
+        (folder / "e.toml").write_text(EXPERIMENT)
+        flags = [word for setting in ("model.init_std=0.1", *settings) for word in ("--set", setting)]
+        done = subprocess.run(["lathe", "run", "e.toml", *flags], cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        weights = load_file(folder / f"runs/e/checkpoints/step-{STEPS}/model.safetensors")
+        metrics = [json.loads(line) for line in (folder / "runs/e/metrics.jsonl").read_text().splitlines()]
+        return {key: value.double() for key, value in weights.items()}, metrics
+
+
+def logits_of(weights):
+    def norm(x, name):
+        return functional.rms_norm(x, x.shape[-1:], weights[f"{name}.weight"], 1e-5)
+
+    def linear(x, name):
+        return x @ weights[f"{name}.weight"].T
+
+    def rotate(x):
+        angles = torch.outer(torch.arange(LENGTH), 1e4 ** (-torch.arange(0, HEAD_SIZE, 2).double() / HEAD_SIZE))
+        return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * (1j * angles).exp()).flatten(-2)
+
+    x = weights["embed.weight"][IDS[:-1]]
+    for block in (f"blocks.{layer}" for layer in range(LAYERS)):
+        heads = linear(norm(x, f"{block}.attn_norm"), f"{block}.qkv").unflatten(-1, (-1, HEAD_SIZE)).transpose(0, 1)
+        q, k, v = heads.split([HEADS, KV_HEADS, KV_HEADS])
+        mixed = functional.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
+        x = x + linear(mixed.transpose(0, 1).flatten(1), f"{block}.out")
+        a, b = linear(norm(x, f"{block}.mlp_norm"), f"{block}.gate_up").chunk(2, -1)
+        x = x + linear(functional.silu(a) * b, f"{block}.down")
+    return linear(norm(x, "norm"), "head" if "head.weight" in weights else "embed")
+
+
+def split(weights):
+    matrices = [value for name, value in weights.items() if name.startswith("blocks") and value.dim() == 2]
+    return matrices, [value for value in weights.values() if not any(value is matrix for matrix in matrices)]
+
+
+class Training(unittest.TestCase):
+    def compare(self, model, optimizer, make_optimizers, tolerance=1e-3):
+        initial, _ = train(*model, "optimizer.lr=0")
+        found, metrics = train(*model, *optimizer)
+        weights = {name: value.clone().requires_grad_() for name, value in initial.items()}
+        optimizers = make_optimizers(weights)
+        for line in metrics:
+            logits = logits_of(weights)
+            loss = functional.cross_entropy(logits, IDS[1:])
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(weights.values(), 0.5)
+            self.assertAlmostEqual(line["loss"], loss.item(), delta=tolerance / 10)
+            self.assertAlmostEqual(line["grad_norm"] / norm.item(), 1, delta=tolerance)
+            if line["step"] == 1:
+                self.assertAlmostEqual(line["accuracy"], (logits.argmax(-1) == IDS[1:]).double().mean().item())
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+        self.assertEqual(len(metrics), STEPS)
+        for name, value in weights.items():
+            self.assertLess(((found[name] - value).norm() / (value - initial[name]).norm()).item(), tolerance, name)
+
+    def test_adamw_with_grouped_heads_and_a_tied_head(self):
+        def make(weights):
+            matrices, others = split(weights)
+            groups = [{"params": matrices}, {"params": others, "weight_decay": 0}]
+            return [torch.optim.AdamW(groups, 3e-3, (0.8, 0.9), weight_decay=0.3)]
+
+        adamw = ["optimizer.lr=3e-3", "optimizer.betas=[0.8,0.9]", "optimizer.weight_decay=0.3"]
+        for model in (["model.tied=true"], ["train.fuse=false"]):
+            with self.subTest(model):
+                self.compare(model, adamw, make)

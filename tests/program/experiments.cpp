@@ -1,0 +1,120 @@
+#include <cstring>
+#include <regex>
+
+#include "support/program.hpp"
+
+using namespace lathe::test;
+
+namespace {
+
+template <class Id>
+std::string bytes_of(const std::vector<Id>& ids) {
+    return {reinterpret_cast<const char*>(ids.data()), ids.size() * sizeof(Id)};
+}
+
+template <class Id>
+std::string as_ids(const std::string& content) {
+    return bytes_of(std::vector<Id>(content.begin(), content.end()));
+}
+
+std::string with_header(int32_t magic, int32_t version, size_t count, const std::string& ids) {
+    std::vector<int32_t> header{magic, version, static_cast<int32_t>(count)};
+    header.resize(256);
+    return bytes_of(header) + ids;
+}
+
+}  // namespace
+
+TEST_SUITE_BEGIN("experiments");
+
+TEST_CASE_FIXTURE(Scratch, "parents merge in order, paths start at the file that names them, and --set comes last") {
+    write("sub/first.toml", "seed = 5\n[optimizer]\nlr = 1e-4\nweight_decay = 0");
+    write("sub/run.toml",
+          "extends = ['../tiny.toml', 'first.toml']\n[optimizer]\nlr = 6e-4\n[train]\nsteps = 0\ntokens = 3.9e2");
+    succeed("run sub/run.toml --set seed=7 --set schedule.type=constant", {"--set", "optimizer.betas=[0.8, 0.9]"});
+    const std::string resolved = read("runs/run/experiment.toml");
+    for (const char* line : {"seed = 7\n", "lr = 0.0006\n", "weight_decay = 0.0\n", "betas = [0.8, 0.9]\n",
+                             "tokens = 390\n", "type = \"constant\"\n", "epsilon = 1e-08\n"}) {
+        CHECK_CONTAINS(resolved, line);
+    }
+    CHECK(json("runs/run/run.json")["reason"] == "train.tokens");
+    CHECK(metrics("runs/run").back()["tokens"] == 3 * 4 * 32);
+}
+
+TEST_CASE_FIXTURE(Scratch, "the resolved experiment reproduces its run and resolves to itself") {
+    succeed("run quartet.toml --out a --set quantize.blocks.except=*.0.out");
+    succeed("run a/experiment.toml --out b");
+    CHECK(read("a/experiment.toml") == read("b/experiment.toml"));
+    CHECK(json("a/run.json")["identity"] == json("b/run.json")["identity"]);
+    CHECK(weights("a") == weights("b"));
+}
+
+TEST_CASE_FIXTURE(Scratch, "files saved on Windows give the same run") {
+    const auto from_windows = [&](const std::string& name) {
+        std::string content = read(name);
+        content.pop_back();
+        write("windows/" + name, "\xEF\xBB\xBF" + std::regex_replace(content, std::regex("\n"), "\r\n"));
+    };
+    from_windows("tiny.toml");
+    from_windows("corpus.txt");
+    succeed("run tiny.toml --out a");
+    succeed("run windows/tiny.toml --out b --set data.files=windows/*.txt");
+    CHECK(json("a/run.json")["identity"] == json("b/run.json")["identity"]);
+    CHECK(metrics("a") == metrics("b"));
+}
+
+TEST_CASE_FIXTURE(Scratch, "token files of every layout give the run that the same ids give as text") {
+    const std::string corpus = read("corpus.txt");
+    succeed("run tiny.toml --out text");
+    write("bare16.bin", as_ids<uint16_t>(corpus));
+    write("bare32.bin", as_ids<uint32_t>(corpus));
+    write("shard_1.bin", with_header(20240520, 1, 777, as_ids<uint16_t>(corpus.substr(0, 777))));
+    write("shard_2.bin", with_header(20240801, 7, corpus.size() - 777, as_ids<uint32_t>(corpus.substr(777))));
+    write("train.bin", as_ids<uint16_t>(corpus.substr(0, corpus.size() * 9 / 10)));
+    write("val.bin", as_ids<uint16_t>(corpus.substr(corpus.size() * 9 / 10)));
+    for (const std::string files : {"bare16.bin", "bare32.bin --set data.bits=32", "shard_*.bin",
+                                    "train.bin --set data.val_files=val.bin --set data.split=[99,1]"}) {
+        CAPTURE(files);
+        fs::remove_all(directory / "ids");
+        succeed("run tiny.toml --out ids --set data.type=tokens --set data.vocab=256 --set data.files=" + files);
+        CHECK(weights("ids") == weights("text"));
+        CHECK(metrics("ids").back()["val_loss"] == metrics("text").back()["val_loss"]);
+    }
+}
+
+TEST_CASE_FIXTURE(Scratch, "damaged token files are refused") {
+    const std::string ids = as_ids<uint16_t>(read("corpus.txt"));
+    const std::string run = "run tiny.toml --set data.type=tokens --set model.vocab=256 --set data.files=ids.bin";
+    write("ids.bin", ids + bytes_of<uint16_t>({256}));
+    refuse(run, {"ids.bin", "the id 256 at byte " + std::to_string(ids.size())});
+    write("ids.bin", ids + "x");
+    refuse(run, {"ids.bin", "no whole count of 16-bit ids"});
+    write("ids.bin", as_ids<uint32_t>(read("corpus.txt")));
+    refuse(run, {"ids.bin looks like 32-bit ids"});
+    write("ids.bin", with_header(20240520, 1, ids.size(), ids));
+    refuse(run, {"ids.bin", "its header counts"});
+    write("ids.bin", with_header(20240520, 1, ids.size() / 2, ids));
+    refuse(run, {"model.vocab = 256", "50257"});
+}
+
+TEST_CASE_FIXTURE(Scratch, "a budget beyond the data warns, and validation covers its split once") {
+    const Outcome outcome = succeed("run tiny.toml --out a --set data.split=[1,39] --set eval.final=all");
+    const size_t size = read("corpus.txt").size(), training = size / 40;
+    CHECK_CONTAINS(outcome.errors, "the data will repeat: the run takes 1.60 epochs");
+    CHECK(metrics("a").back()["val_tokens"] == (size - training - 1) / 32 * 32);
+}
+
+TEST_CASE_FIXTURE(Scratch, "schedules follow their formulas") {
+    const auto rates = [&](const std::string& settings) {
+        fs::remove_all(directory / "a");
+        succeed("run tiny.toml --out a --set optimizer.lr=1e-3 " + settings);
+        std::vector<long> found;
+        for (const Json& line : metrics("a")) found.push_back(std::lround(line["lr"].get<double>() * 1e6));
+        return found;
+    };
+    CHECK(rates("--set schedule.warmup=0.5") == std::vector<long>{10, 505, 1000, 775, 325, 100});
+    CHECK(rates("--set schedule.type=constant --set schedule.warmup=5 --set schedule.warmup_shape=linear --set "
+                "schedule.warmup_from=0") == std::vector<long>{0, 250, 500, 750, 1000, 1000});
+}
+
+TEST_SUITE_END();

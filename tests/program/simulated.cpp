@@ -1,0 +1,99 @@
+#include <fstream>
+
+#include "support/program.hpp"
+
+using namespace lathe::test;
+
+namespace {
+
+struct Simulated : Scratch {
+    Simulated() { environment = {plugin_path("simulated")}; }
+
+    std::string paths(const std::string& run) const { return json(run + "/run.json")["paths"].dump(); }
+
+    double largest_loss_gap(const std::string& a, const std::string& b) const {
+        const std::vector<Json> first = metrics(a), second = metrics(b);
+        double gap = std::abs(first.back()["val_loss"].get<double>() - second.back()["val_loss"].get<double>());
+        for (size_t i = 0; i < first.size(); ++i)
+            gap = std::max(gap, std::abs(first[i]["loss"].get<double>() - second.at(i)["loss"].get<double>()));
+        MESSAGE(a, " against ", b, ": ", gap);
+        return gap;
+    }
+};
+
+const std::string on_device = " --set train.device=simulated";
+const std::string in_bf16 = "run quartet.toml --set train.precision=bf16 --set train.micro_batch=2 --set train.steps=";
+
+}  // namespace
+
+TEST_SUITE_BEGIN("simulated");
+
+TEST_CASE_FIXTURE(Simulated, "every CUDA kernel passes the op cases") {
+    CHECK_CONTAINS(succeed("check --device simulated").out, ", 0 failed");
+}
+
+TEST_CASE_FIXTURE(Simulated, "attention that outgrows its workspace runs in slices") {
+    environment.emplace_back("LATHE_SIMULATED_HUNGRY=1");
+    succeed("check attention/grouped.bf16 --device simulated");
+}
+
+TEST_CASE_FIXTURE(Simulated, "it trains the plain Llama to the CPU's losses within 1e-5") {
+    succeed("run tiny.toml --out cpu");
+    succeed("run tiny.toml --out device" + on_device);
+    CHECK(largest_loss_gap("cpu", "device") < 1e-5);
+    CHECK_CONTAINS(paths("device"), "attention: composed, because cuDNN's attention takes no fp32");
+}
+
+// One flipped rounding spreads, so quantized runs agree only to about the noise of the rounding itself.
+TEST_CASE_FIXTURE(Simulated, "it trains the quantized Llama to the CPU's losses within 0.03, on either carrier") {
+    succeed(in_bf16 + "20 --out cpu");
+    succeed(in_bf16 + "20 --out fp8" + on_device);
+    succeed(in_bf16 + "20 --out bf16 --set train.carrier=bf16" + on_device);
+    CHECK(metrics("cpu").back()["loss"] < metrics("cpu").front()["loss"].get<double>() - 1);
+    CHECK(largest_loss_gap("cpu", "fp8") < 0.03);
+    CHECK(largest_loss_gap("cpu", "bf16") < 0.03);
+    CHECK_CONTAINS(paths("fp8"), "cuBLASLt on FP8 tensor cores");
+    CHECK(!contains(paths("fp8"), "composed"));
+    CHECK(!contains(paths("bf16"), "FP8"));
+}
+
+TEST_CASE_FIXTURE(Simulated, "each architecture takes the paths that it has, and records them") {
+    for (const std::string sm : {"80", "89", "90", "100", "120"}) {
+        environment.resize(1);
+        environment.push_back("LATHE_SIMULATED_SM=" + sm);
+        succeed(in_bf16 + "1 --set model.layers=1 --set model.width=160 --set model.heads=1 --set eval.final=0 --out " +
+                sm + on_device);
+        CHECK_CONTAINS(paths(sm), sm == "80" ? "carried in bf16" : "FP8 tensor cores");
+        CHECK_CONTAINS(paths(sm), sm == "90" ? "attention: cuDNN" : "head sizes up to 128");
+    }
+    environment.back() = "LATHE_SIMULATED_SM=80";
+    succeed(in_bf16 + "1 --set train.carrier=fp8 --out forced" + on_device);
+    CHECK_CONTAINS(paths("forced"), "matmul: composed, because FP8 products need sm_89");
+}
+
+TEST_CASE_FIXTURE(Simulated, "replay changes no bit, and an update waits for the device once") {
+    environment.emplace_back("LATHE_SIMULATED_COUNTS=counts");
+    const auto counts = [&](const std::string& line) {
+        succeed(line + on_device);
+        std::pair<int, int> waits_and_replays;
+        std::ifstream(directory / "counts") >> waits_and_replays.first >> waits_and_replays.second;
+        return waits_and_replays;
+    };
+    const auto shorter = counts(in_bf16 + "3 --out shorter"), longer = counts(in_bf16 + "5 --out longer");
+    CHECK(longer.first - shorter.first == 2);
+    // Preparation, two micro-batches, the norms and the optimizer.
+    CHECK(longer.second - shorter.second == 2 * 5);
+    CHECK(counts(in_bf16 + "5 --out direct --set train.graphs=false").second == 0);
+    CHECK(weights("direct") == weights("longer"));
+    counts(in_bf16 + "5 --out tuned --set train.autotune=true --set train.deterministic=false");
+    CHECK(weights("tuned") == weights("longer"));
+}
+
+TEST_CASE_FIXTURE(Simulated, "a run that cannot fit names a micro-batch that does") {
+    environment.emplace_back("LATHE_SIMULATED_MEMORY=600000000");
+    const std::string run =
+        "run tiny.toml --out a --set train.batch=512 --set train.steps=1 --set eval.final=0" + on_device;
+    refuse(run, {"train.micro_batch", "the run needs", "micro_batch = 64 fits"});
+}
+
+TEST_SUITE_END();

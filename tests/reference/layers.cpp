@@ -1,0 +1,69 @@
+// Single quantizers, and single linear layers under a backward scheme.
+#include "reference.hpp"
+
+namespace lathe::test {
+namespace {
+
+// Each value may be off by 1e-4 of itself, 1e-5 of its row's maximum and 1e-7, outside the case's exact ties.
+void expect_values(Reference& reference, const std::string& name, const Values& found, const Json& ties) {
+    const Values expected = reference.values(name);
+    const auto columns = static_cast<size_t>(reference.shape(name).back());
+    double worst = 0;
+    for (size_t i = 0; i < expected.size(); ++i) {
+        if (std::any_of(ties.begin(), ties.end(), [i](const Json& range) { return range[0] <= i && i < range[1]; }))
+            continue;
+        double peak = 0;
+        for (size_t j = i - i % columns; j < i - i % columns + columns; ++j)
+            peak = std::max<double>(peak, std::abs(expected[j]));
+        const double error = std::abs(found.at(i) - expected[i]) / (1e-4 * std::abs(expected[i]) + 1e-5 * peak + 1e-7);
+        if (std::isnan(error) || error > worst) worst = error;
+    }
+    reference.expect_at_most(name, worst, 1);
+}
+
+void bind_if_present(Workbench& bench, const Reference& reference, const std::string& stored, const std::string& name) {
+    if (reference.has(stored)) bench.bind(name, reference.shape(stored), reference.values(stored));
+}
+
+}  // namespace
+
+void check_quantizers(Reference& reference) {
+    reference.for_each_case({"quantizer"}, [&](const std::string& name, const Json& spec, bool fused) {
+        const std::string input = "input." + spec.at("input").get<std::string>();
+        Workbench bench(reference.device, {{"fuse", fused}});
+        bench.use("activation", configure("quantizer", spec.at("quantizer"), as_toml(spec.at("kwargs"))));
+        bind_if_present(bench, reference, name + ".uniform", "q.rows.uniform");
+        bind_if_present(bench, reference, name + ".rotation", "layer.rotation");
+        const Tensor x = bench.input("x", reference.shape(input + ".x"), reference.values(input + ".x"));
+        const Operand y =
+            quantize("activation", {.layer = "layer", .name = "q", .role = "activation", .x = {x}, .redraw = true})
+                .rows;
+        bench.keep("y", y.as(f32).values * y.factor);
+        bench.backward(y.values, reference.values(input + ".dy"));
+        bench.run();
+        expect_values(reference, name + ".y", bench.read("y"), spec.at("ties"));
+        if (reference.has(name + ".dx")) expect_values(reference, name + ".dx", bench.read("dx"), spec.at("ties"));
+    });
+}
+
+void check_schemes(Reference& reference) {
+    reference.for_each_case(
+        {"w_quant", "a_quant", "g_quant"}, [&](const std::string& name, const Json& spec, bool fused) {
+            Workbench bench(reference.device, {{"fuse", fused}});
+            for (const std::string slot : {"weight", "activation", "gradient"}) {
+                const std::string key = slot.substr(0, 1) + "_quant";
+                bench.use(slot, configure("quantizer", spec.at(key), as_toml(spec.at(key + "_kwargs"))));
+            }
+            bind_if_present(bench, reference, name + ".rotation", "layer.rotation");
+            const Linear layer({"layer"}, bench.input("w", reference.shape("w"), reference.values("w")));
+            const Tensor y = layer(bench.input("x", reference.shape("x"), reference.values("x")));
+            bench.keep("y", y);
+            const Instance scheme = configure("backward", spec.at("backward_scheme"));
+            bench.backward(y, reference.values("dy"), &scheme);
+            bench.run();
+            for (const char* result : {"y", "dx", "dw"})
+                reference.expect(text(name, '.', result), bench.read(result), 1e-5);
+        });
+}
+
+}  // namespace lathe::test

@@ -1,0 +1,63 @@
+// lathe-reference FILE [DEVICE]: exits with 0 where Lathe matches the reference file. Its name says what it holds.
+#include <fmt/format.h>
+
+#include "reference.hpp"
+
+namespace lathe::test {
+
+Reference::Reference(const fs::path& path, std::string device)
+    : file(path), config(Json::parse(file.metadata().at("config"))), device(std::move(device)) {}
+
+void Reference::for_each_case(const Strings& quantizer_keys,
+                              const std::function<void(const std::string&, const Json&, bool)>& check) {
+    for (const auto& item : config.at("cases").items()) {
+        const auto missing = [&](const std::string& key) {
+            return registry().find("quantizer", item.value().at(key)) == nullptr;
+        };
+        if (const auto key = std::find_if(quantizer_keys.begin(), quantizer_keys.end(), missing);
+            key != quantizer_keys.end()) {
+            fmt::print("skip {}: there is no {}\n", item.key(), item.value().at(*key).get<std::string>());
+            ++skipped;
+            continue;
+        }
+        case_failed_ = false;
+        worst_ = 0;
+        for (const bool fused : {true, false}) check(item.key(), item.value(), fused);
+        fmt::print("{} {}: the worst error is {:.2g} of its tolerance\n", case_failed_ ? "FAIL" : "ok  ", item.key(),
+                   worst_);
+        ++(case_failed_ ? failed : passed);
+    }
+}
+
+void Reference::expect_at_most(const std::string& what, double error, double tolerance) {
+    worst_ = std::max(worst_, error / tolerance);
+    if (error <= tolerance) return;
+    fmt::print("     {}: an error of {:.3g} exceeds {:.3g}\n", what, error, tolerance);
+    case_failed_ = true;
+}
+
+std::string as_toml(const Json& arguments) {
+    std::string lines;
+    for (const auto& [key, value] : arguments.items())
+        lines += value.is_null() ? "" : text(key, " = ", value.dump(), '\n');
+    return lines;
+}
+
+}  // namespace lathe::test
+
+int main(int count, char** words) try {
+    using namespace lathe::test;
+    host_table();
+    lathe::require(count == 2 || count == 3, "usage: lathe-reference FILE [DEVICE]");
+    const std::map<std::string, void (*)(Reference&)> checks{
+        {"quantizers", check_quantizers}, {"schemes", check_schemes}, {"llama", check_llama}};
+    const fs::path path = words[1];
+    lathe::require(checks.contains(path.stem()), "there is no check for a file named ", path.stem().string());
+    Reference reference(path, count == 3 ? words[2] : "cpu");
+    checks.at(path.stem())(reference);
+    fmt::print("{} passed, {} failed, {} skipped\n", reference.passed, reference.failed, reference.skipped);
+    return reference.failed == 0 && reference.passed > 0 ? 0 : 1;
+} catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return 2;
+}

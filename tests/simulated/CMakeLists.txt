@@ -1,0 +1,30 @@
+# The device "simulated": the CUDA plugins' own sources, built by the C++ compiler against a simulated runtime.
+find_package(Boost REQUIRED COMPONENTS context)
+
+add_library(simulated_cuda SHARED cublaslt.cpp runtime.cpp threads.cpp)
+target_include_directories(simulated_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(simulated_cuda PRIVATE Boost::context)
+target_compile_options(simulated_cuda PRIVATE -O2)
+
+get_property(plugins GLOBAL PROPERTY LATHE_PLUGINS_WITH_KERNELS)
+set(sources "")
+foreach(plugin IN LISTS plugins)
+  get_target_property(kernels ${plugin} LATHE_KERNELS)
+  lathe_wrap_sources(wrappers ${plugin} cpp ${kernels})
+  list(APPEND sources ${wrappers})
+endforeach()
+lathe_wrap_sources(wrappers libraries cpp ${PROJECT_SOURCE_DIR}/plugins/ops/matmul/cublaslt.cpp
+                   ${PROJECT_SOURCE_DIR}/plugins/ops/attention/cuda.cpp)
+lathe_wrap_sources(device device cpp ${PROJECT_SOURCE_DIR}/plugins/devices/cuda/cuda.cpp)
+
+function(add_simulated_device name)
+  lathe_add_module(${name} "${PROJECT_BINARY_DIR}/tests/${name}" ${sources} ${wrappers} ${device} cudnn.cpp)
+  target_link_libraries(${name} PRIVATE simulated_cuda)
+  target_compile_definitions(${name} PRIVATE LATHE_CUDA LATHE_DEVICE_NAME="simulated")
+  target_compile_options(${name} PRIVATE -include ${CMAKE_CURRENT_SOURCE_DIR}/shim.hpp -fno-strict-aliasing ${ARGN})
+  target_link_options(${name} PRIVATE ${ARGN})
+endfunction()
+
+add_simulated_device(simulated)
+add_simulated_device(sanitized -fsanitize=address,alignment,bounds -fno-sanitize-recover=all -g1)
+set_target_properties(sanitized PROPERTIES EXCLUDE_FROM_ALL ON EXPORT_COMPILE_COMMANDS OFF)

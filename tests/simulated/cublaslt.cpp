@@ -1,0 +1,206 @@
+// The part of cuBLASLt that Lathe calls, from its documentation: column-major, with the limits of FP8 products.
+#include <cublasLt.h>
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
+
+#include <bit>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "runtime.hpp"
+
+namespace {
+
+struct Description {
+    cublasComputeType_t compute;
+    cublasOperation_t turn_a = CUBLAS_OP_N, turn_b = CUBLAS_OP_N;
+    const float *a_scale = nullptr, *b_scale = nullptr;
+};
+
+struct Layout {
+    cudaDataType_t type;
+    int64_t rows, columns, leading;
+    int32_t batch = 1;
+    int64_t batch_stride = 0;
+
+    bool is_fp8() const { return type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2; }
+    int64_t index(int64_t item, int64_t row, int64_t column) const {
+        return item * batch_stride + column * leading + row;
+    }
+
+    float read(const void* data, int64_t at) const {
+        switch (type) {
+            case CUDA_R_32F:
+                return static_cast<const float*>(data)[at];
+            case CUDA_R_16BF:
+                return static_cast<const __nv_bfloat16*>(data)[at];
+            case CUDA_R_8F_E4M3:
+                return static_cast<float>(static_cast<const __nv_fp8_e4m3*>(data)[at]);
+            default:
+                return static_cast<float>(static_cast<const __nv_fp8_e5m2*>(data)[at]);
+        }
+    }
+};
+
+template <class Own, class Handle>
+Own& own(Handle* handle) {
+    return *reinterpret_cast<Own*>(handle);
+}
+
+template <class T>
+cublasStatus_t take(T& field, const void* value, size_t bytes) {
+    if (bytes != sizeof(T)) return CUBLAS_STATUS_INVALID_VALUE;  // NOLINT(bugprone-sizeof-expression)
+    std::memcpy(&field, value, bytes);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+bool is_supported(const Description& how, const Layout& a, const Layout& b, const Layout& d) {
+    const bool turn_a = how.turn_a == CUBLAS_OP_T, turn_b = how.turn_b == CUBLAS_OP_T;
+    const int64_t k = turn_a ? a.rows : a.columns;
+    if ((turn_a ? a.columns : a.rows) != d.rows || (turn_b ? b.rows : b.columns) != d.columns) return false;
+    if ((turn_b ? b.columns : b.rows) != k || a.batch != d.batch || b.batch != d.batch) return false;
+    if (!a.is_fp8())
+        return a.type == b.type && (d.type == CUDA_R_32F || d.type == a.type) && how.a_scale == nullptr &&
+               how.b_scale == nullptr;
+    const bool both_e5m2 = a.type == CUDA_R_8F_E5M2 && b.type == CUDA_R_8F_E5M2;
+    return simulated::architecture() >= 89 && b.is_fp8() && !both_e5m2 && turn_a && !turn_b && k % 16 == 0 &&
+           d.rows % 16 == 0;
+}
+
+// One matrix of a batch, with the summed axis last.
+std::vector<float> unpack(const Layout& layout, const void* data, int64_t item, bool sums_over_rows, bool tf32) {
+    std::vector<float> values(layout.rows * layout.columns);
+    for (int64_t column = 0; column < layout.columns; ++column) {
+        for (int64_t row = 0; row < layout.rows; ++row) {
+            float value = layout.read(data, layout.index(item, row, column));
+            if (tf32) value = std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x1000U) & ~0x1FFFU);
+            values[sums_over_rows ? column * layout.rows + row : row * layout.columns + column] = value;
+        }
+    }
+    return values;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+const char* cublasLtGetStatusString(cublasStatus_t status) {
+    return status == CUBLAS_STATUS_NOT_SUPPORTED ? "not supported" : "invalid value";
+}
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return *handle = nullptr, CUBLAS_STATUS_SUCCESS; }
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* made, cublasComputeType_t compute,
+                                        cudaDataType_t /*scale*/) {
+    return *made = reinterpret_cast<cublasLtMatmulDesc_t>(new Description{compute}), CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t how) {
+    return delete &own<Description>(how), CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t how, cublasLtMatmulDescAttributes_t attribute,
+                                              const void* value, size_t bytes) {
+    switch (attribute) {
+        case CUBLASLT_MATMUL_DESC_TRANSA:
+            return take(own<Description>(how).turn_a, value, bytes);
+        case CUBLASLT_MATMUL_DESC_TRANSB:
+            return take(own<Description>(how).turn_b, value, bytes);
+        case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER:
+            return take(own<Description>(how).a_scale, value, bytes);
+        case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER:
+            return take(own<Description>(how).b_scale, value, bytes);
+        default:
+            return CUBLAS_STATUS_NOT_SUPPORTED;
+    }
+}
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type, uint64_t rows,
+                                          uint64_t columns, int64_t leading) {
+    if (leading < static_cast<int64_t>(rows)) return CUBLAS_STATUS_INVALID_VALUE;
+    *made = reinterpret_cast<cublasLtMatrixLayout_t>(
+        new Layout{type, static_cast<int64_t>(rows), static_cast<int64_t>(columns), leading});
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
+    return delete &own<Layout>(layout), CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
+                                                cublasLtMatrixLayoutAttribute_t attribute, const void* value,
+                                                size_t bytes) {
+    switch (attribute) {
+        case CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT:
+            return take(own<Layout>(layout).batch, value, bytes);
+        case CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET:
+            return take(own<Layout>(layout).batch_stride, value, bytes);
+        default:
+            return CUBLAS_STATUS_NOT_SUPPORTED;
+    }
+}
+
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* made) {
+    return *made = nullptr, CUBLAS_STATUS_SUCCESS;
+}
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t /*preference*/) {
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t /*preference*/,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute,
+                                                    const void* /*value*/, size_t bytes) {
+    const size_t wanted = attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES ? sizeof(uint64_t) : sizeof(uint32_t);
+    return bytes == wanted ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_INVALID_VALUE;
+}
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t how,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t /*c*/, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t /*preference*/, int wanted,
+                                              cublasLtMatmulHeuristicResult_t* /*found*/, int* count) {
+    *count = std::min(wanted, 2);
+    return is_supported(own<Description>(how), own<Layout>(a), own<Layout>(b), own<Layout>(d))
+               ? CUBLAS_STATUS_SUCCESS
+               : CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t description, const void* alpha_at,
+                              const void* a, cublasLtMatrixLayout_t a_layout, const void* b,
+                              cublasLtMatrixLayout_t b_layout, const void* beta_at, const void* c,
+                              cublasLtMatrixLayout_t /*c_layout*/, void* d, cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* /*algorithm*/, void* workspace, size_t /*workspace_bytes*/,
+                              cudaStream_t stream) {
+    const auto aligned = [](const void* address, uintptr_t to) {
+        return reinterpret_cast<uintptr_t>(address) % to == 0;
+    };
+    if (!aligned(a, 16) || !aligned(b, 16) || !aligned(c, 16) || !aligned(d, 16) || !aligned(workspace, 256))
+        return CUBLAS_STATUS_INVALID_VALUE;
+    const float alpha = *static_cast<const float*>(alpha_at), beta = *static_cast<const float*>(beta_at);
+    simulated::enqueue(stream, [=, how = own<Description>(description), of_a = own<Layout>(a_layout),
+                                of_b = own<Layout>(b_layout), of_d = own<Layout>(d_layout)] {
+        const float scale =
+            alpha * (how.a_scale != nullptr ? *how.a_scale : 1) * (how.b_scale != nullptr ? *how.b_scale : 1);
+        const bool tf32 = how.compute == CUBLAS_COMPUTE_32F_FAST_TF32;
+        for (int64_t item = 0; item < of_d.batch; ++item) {
+            const std::vector<float> left = unpack(of_a, a, item, how.turn_a == CUBLAS_OP_T, tf32);
+            const std::vector<float> right = unpack(of_b, b, item, how.turn_b == CUBLAS_OP_N, tf32);
+            const int64_t k = std::ssize(left) / of_d.rows;
+            for (int64_t column = 0; column < of_d.columns; ++column) {
+                for (int64_t row = 0; row < of_d.rows; ++row) {
+                    const int64_t at = of_d.index(item, row, column);
+                    float value =
+                        scale * std::transform_reduce(&left[row * k], &left[row * k] + k, &right[column * k], 0.F);
+                    if (beta != 0) value += beta * of_d.read(c, at);
+                    if (of_d.type == CUDA_R_32F) {
+                        static_cast<float*>(d)[at] = value;
+                    } else {
+                        static_cast<__nv_bfloat16*>(d)[at] = value;
+                    }
+                }
+            }
+        }
+    });
+    return CUBLAS_STATUS_SUCCESS;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,39 @@
+// Included ahead of a plugin's CUDA sources, so that a C++ compiler builds them for the simulated device.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "runtime.hpp"
+
+// NOLINTBEGIN(bugprone-reserved-identifier): these are CUDA's own names
+#undef __shared__
+#undef __launch_bounds__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define threadIdx simulated::position.thread
+#define blockIdx simulated::position.block
+#define blockDim simulated::position.block_size
+
+inline void __syncthreads() { simulated::barrier(); }
+
+inline float __shfl_xor_sync(unsigned mask, float value, int distance) {
+    if (mask != 0xFFFFFFFFU) simulated::fault("only shuffles of whole warps are simulated");
+    return simulated::shuffle_xor(value, distance);
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
+namespace simulated {
+
+// The arguments are copied at once, as a launch and a recorded graph both do.
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, cudaStream_t stream,
+            Arguments... arguments) {
+    static_assert((sizeof(Parameters) + ...) <= 4096, "a kernel's parameters are limited to 4 KB");
+    enqueue(stream, [=] { run_grid(blocks, threads, [&] { kernel(arguments...); }); });
+}
+
+}  // namespace simulated
+
+#define LATHE_CUDA_LAUNCH simulated::launch

@@ -1,0 +1,131 @@
+#include <array>
+#include <boost/context/fiber.hpp>
+#include <boost/context/pooled_fixedsize_stack.hpp>
+#include <cstdio>
+#include <vector>
+
+#include "runtime.hpp"
+
+namespace simulated {
+
+Position position;
+
+namespace {
+
+namespace context = boost::context;
+
+constexpr unsigned warp_size = 32;
+constexpr unsigned most_threads = 1024;
+
+struct Meeting {
+    unsigned expected = 0;
+    unsigned arrived = 0;
+    unsigned round = 0;
+
+    void open_if_complete() {
+        if (arrived == 0 || arrived < expected) return;
+        arrived = 0;
+        ++round;
+    }
+};
+
+// A thread runs until it must wait, which exposes a missing barrier. Blocks alternate the order of their threads.
+class Block {
+public:
+    Block(unsigned threads, bool reversed, const std::function<void()>& body)
+        : threads_(threads), reversed_(reversed), body_(body) {
+        block_.expected = threads;
+        for (Meeting& warp : warps_) warp.expected = warp_size;
+    }
+
+    void run() {
+        static context::pooled_fixedsize_stack stacks(size_t{128} << 10U);
+        std::vector<context::fiber> waiting;
+        while (started_ < threads_) {
+            context::fiber worker(std::allocator_arg, stacks,
+                                  [this](context::fiber&& scheduler) { return work(std::move(scheduler)); });
+            if (context::fiber paused = std::move(worker).resume()) waiting.push_back(std::move(paused));
+        }
+        while (!waiting.empty()) {
+            const unsigned before = events_;
+            for (context::fiber& each : waiting) each = std::move(each).resume();
+            std::erase_if(waiting, [](const context::fiber& each) { return !each; });
+            if (events_ == before) fault("threads wait for each other at different barriers or shuffles");
+        }
+    }
+
+    void barrier() { meet(block_); }
+
+    // Two sets of slots, since a lane may reach its next shuffle before the others have read this one's.
+    float shuffle_xor(float value, unsigned distance) {
+        const unsigned thread = position.thread.x;
+        Meeting& warp = warps_.at(thread / warp_size);
+        auto& slots = slots_.at(warp.round % 2);
+        slots.at(thread) = value;
+        meet(warp);
+        return slots.at(thread ^ distance);
+    }
+
+private:
+    // One fiber serves thread after thread until one of them waits.
+    context::fiber work(context::fiber scheduler) {
+        while (started_ < threads_) {
+            position.thread.x = reversed_ ? threads_ - ++started_ : started_++;
+            scheduler_ = &scheduler;
+            body_();
+            ++events_;
+            --block_.expected;
+            block_.open_if_complete();
+        }
+        return scheduler;
+    }
+
+    void meet(Meeting& meeting) {
+        const unsigned thread = position.thread.x;
+        context::fiber* const scheduler = scheduler_;
+        const unsigned round = meeting.round;
+        ++meeting.arrived;
+        ++events_;
+        meeting.open_if_complete();
+        while (meeting.round == round) *scheduler = std::move(*scheduler).resume();
+        position.thread.x = thread;
+        scheduler_ = scheduler;
+    }
+
+    unsigned threads_;
+    bool reversed_;
+    const std::function<void()>& body_;
+    unsigned started_ = 0;
+    unsigned events_ = 0;
+    context::fiber* scheduler_ = nullptr;
+    Meeting block_;
+    std::array<Meeting, most_threads / warp_size> warps_;
+    std::array<std::array<float, most_threads>, 2> slots_{};
+};
+
+Block* running = nullptr;
+
+}  // namespace
+
+void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread) {
+    if (blocks == 0 || threads == 0 || threads > most_threads) fault("an impossible launch");
+    position.block_size = {threads, 1, 1};
+    // Last to first: a GPU promises no order.
+    for (unsigned index = blocks; index-- > 0;) {
+        position.block.x = index;
+        Block block(threads, index % 2 == 1, thread);
+        running = &block;
+        block.run();
+        running = nullptr;
+    }
+}
+
+void barrier() { running->barrier(); }
+float shuffle_xor(float value, unsigned distance) { return running->shuffle_xor(value, distance); }
+
+void fault(const char* what) {
+    std::fprintf(stderr, "simulated device: %s\n", what);
+    std::abort();
+}
+
+}  // namespace simulated
