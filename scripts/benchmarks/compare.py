@@ -1,0 +1,78 @@
+"""Runs each workload in Lathe and in its PyTorch peer, in turns and in processes of their own."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+EXPERIMENTS = HERE.parent.parent / "experiments" / "bench"
+
+
+@dataclass(frozen=True)
+class Workload:
+    peer: str
+    device: str
+
+
+WORKLOADS = {
+    "llama-1m": Workload("llama-1m", "cpu"),
+    "quartet-1m": Workload("llama-1m", "cpu"),
+    "llama-30m": Workload("llama-30m", "cuda"),
+    "llama-100m": Workload("llama-100m", "cuda"),
+    "quartet-100m": Workload("llama-100m", "cuda"),
+}
+
+
+def measure(command: list[str]) -> dict[str, Any]:
+    result: dict[str, Any] = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return result
+
+
+def has_gpu(lathe: str) -> bool:
+    return subprocess.run([lathe, "check", "normal/draws", "--device", "cuda"], capture_output=True).returncode == 0
+
+
+def compare(lathe: str, name: str, rounds: int) -> str:
+    workload = WORKLOADS[name]
+    bench = [lathe, "bench", str(EXPERIMENTS / f"{name}.toml"), "--json", "--set", f"train.device={workload.device}"]
+    peer = [sys.executable, str(HERE / "torch_peers.py"), workload.peer]
+    ours, theirs = zip(*((measure(bench), measure(peer)) for _ in range(rounds)), strict=True)
+    our_ms, their_ms = (statistics.median(result["step_ms"] for result in side) for side in (ours, theirs))
+    our_bytes, their_bytes = ours[0]["arena_bytes"] + ours[0]["workspace_bytes"], theirs[0]["peak_bytes"]
+    memory = f"{our_bytes / their_bytes:8.2f}" if their_bytes else f"{'-':>8}"
+    times = f"{our_ms:10.1f}{their_ms:10.1f}{their_ms / our_ms:8.2f}"
+    return f"{name:<14}{times}{our_bytes / 2**30:8.2f}{memory}  {theirs[0]['peer']}; {ours[0]['hardware']}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=3, help="turns of each side, of which the median counts")
+    parser.add_argument("--lathe", required=True, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload {', '.join(sorted(unknown))}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    gpu = has_gpu(arguments.lathe)
+    failures = 0
+    print(f"{'workload':<14}{'Lathe ms':>10}{'peer ms':>10}{'speed':>8}{'GiB':>8}{'memory':>8}")
+    for name in arguments.workloads or WORKLOADS:
+        try:
+            skipped = WORKLOADS[name].device == "cuda" and not gpu
+            row = f"{name:<14}not run: no GPU" if skipped else compare(arguments.lathe, name, arguments.rounds)
+        except subprocess.CalledProcessError as error:
+            row = f"{name:<14}failed: {error}"
+            failures += 1
+        print(row, flush=True)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

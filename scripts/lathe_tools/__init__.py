@@ -1,0 +1,1 @@
+"""The commands of Lathe that are written in Python."""
