@@ -18,6 +18,7 @@ SAVED_AS = {
     "clean": lambda content: content,
     "mark": lambda content: "\ufeff" + content,
     "crlf": lambda content: content.replace("\n", "\r\n"),
+    "cr": lambda content: content.replace("\n", "\r"),
     "no final newline": lambda content: content[:-1],
     "empty lines around": lambda content: f"\n\n{content}\n\n",
 }

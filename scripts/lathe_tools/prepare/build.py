@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from . import draws
 from .disk import sync
-from .encode import Encoder, batch_schema
+from .encode import Encoder
 from .errors import InputError, StoppedError
 from .folder import Folder, Manifest
 from .pipeline import Selection, Step, steps
@@ -32,11 +32,11 @@ class Build:
         self._check_owner = check_owner
         self._progress = folder.begin()
         self._at = self._progress.latest
-        self._train = TokenFile(folder.part("train"), settings.bits, self._at.train, settings.tokens)
-        self._val = TokenFile(folder.part("val"), settings.bits, self._at.val, settings.val_tokens)
+        self._train = TokenFile(folder.part("train"), settings.width, self._at.train, settings.tokens)
+        self._val = TokenFile(folder.part("val"), settings.width, self._at.val, settings.val_tokens)
         self._buckets = None
         if settings.shuffle is not None:
-            self._buckets = Buckets(folder.work / "buckets", batch_schema(settings), self._at.spilled)
+            self._buckets = Buckets(folder.work / "buckets", settings.width, self._at.spilled)
         self._next_number = self._at.training_documents  # runs ahead of the checkpoint's count
         self._saved_at = time.monotonic()
 

@@ -8,15 +8,10 @@ import pyarrow.compute as pc
 import tokenizers
 from numpy.typing import NDArray
 
+from .batch import SCHEMA
 from .errors import InputError
 from .settings import Settings
 from .tokenizer import Tokenizer
-
-
-def batch_schema(settings: Settings) -> pa.Schema:
-    """A row is a document. `key` is its place in a shuffle, and `text_bytes` is null where it came as ids."""
-    ids = pa.large_list(pa.from_numpy_dtype(np.dtype(settings.dtype)))
-    return pa.schema({"key": pa.uint64(), "text_bytes": pa.int64(), "ids": ids})
 
 
 def without_empty(documents: pa.Array) -> pa.Array:
@@ -27,8 +22,7 @@ def without_empty(documents: pa.Array) -> pa.Array:
 class Encoder:
     def __init__(self, settings: Settings, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self._dtype = settings.dtype
-        self._schema = batch_schema(settings)
+        self._dtype = f"<u{settings.width}"
         self._bos, self._eos = (np.array([] if i is None else [i], np.int64) for i in (settings.bos, settings.eos))
         # Whole batches run side by side, which also spreads the parsing and copying around the tokenizer.
         tokenizers.set_max_threads(1)
@@ -45,7 +39,10 @@ class Encoder:
         ids = np.frombuffer(joined, np.int64).astype(self._dtype)
         offsets = np.zeros(len(rows) + 1, np.int64)
         np.cumsum(np.fromiter(map(len, rows), np.int64) + len(self._bos) + len(self._eos), out=offsets[1:])
-        return pa.record_batch([keys, text_bytes, pa.LargeListArray.from_arrays(offsets, ids)], schema=self._schema)
+        buffers = [None, pa.py_buffer(offsets * ids.itemsize), pa.py_buffer(ids)]
+        return pa.record_batch(
+            [keys, text_bytes, pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)], schema=SCHEMA
+        )
 
     def _tokenize(self, texts: list[str]) -> list[Any]:
         assert self._tokenizer is not None  # the readers refuse text otherwise

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.json
@@ -25,7 +26,7 @@ def parse_block(block: Block, field: str) -> pa.Array:
 
 def _parse_each_line(block: Block, field: str) -> list[bytes]:
     texts = []
-    for number, line in enumerate(block.text().split("\n")):
+    for number, line in enumerate(re.split(r"\r\n?|\n", block.text())):
         if not line.strip():
             continue
         try:

@@ -24,5 +24,6 @@ class Settings:
         return 16 if self.vocab <= 1 << 16 else 32
 
     @property
-    def dtype(self) -> str:
-        return f"<u{self.bits // 8}"
+    def width(self) -> int:
+        """Bytes for each id."""
+        return self.bits // 8

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from .batch import SCHEMA, id_offsets
 from .disk import cut_back, sync
 from .progress import BUCKETS, Spilled
 
@@ -19,9 +20,9 @@ KEY_BYTES = 8
 class Buckets:
     """Files of documents, told apart by byte `depth` of their keys. It keeps `spilled` up to date."""
 
-    def __init__(self, folder: Path, schema: pa.Schema, spilled: Spilled, depth: int = 0) -> None:
+    def __init__(self, folder: Path, width: int, spilled: Spilled, depth: int = 0) -> None:
         self._folder = folder
-        self._schema = schema
+        self._width = width
         self._spilled = spilled
         self._depth = depth
         self._waiting: list[pa.RecordBatch] = []
@@ -51,12 +52,12 @@ class Buckets:
         batch = _sorted(self._waiting)
         self._waiting, self._waiting_bytes = [], 0
         starts = np.searchsorted(self._buckets_of(batch["key"].to_numpy()), np.arange(BUCKETS + 1)).tolist()
-        offsets = batch["ids"].offsets.to_numpy()
+        offsets = id_offsets(batch)
         for bucket, (start, end) in enumerate(pairwise(starts)):
             if start < end:
                 with self._path(bucket).open("ab") as file:
                     self._spilled.sizes[bucket] += file.write(batch[start:end].serialize())
-                self._spilled.tokens[bucket] += int(offsets[end] - offsets[start])
+                self._spilled.tokens[bucket] += int(offsets[end] - offsets[start]) // self._width
                 self._unsynced.add(self._path(bucket))
 
     def sync(self) -> None:
@@ -79,7 +80,7 @@ class Buckets:
             return
         folder = self._folder / "finer"
         shutil.rmtree(folder, ignore_errors=True)
-        finer = Buckets(folder, self._schema, Spilled(), self._depth + 1)
+        finer = Buckets(folder, self._width, Spilled(), self._depth + 1)
         for batch in self._read(bucket):
             finer.add(batch)
         finer.flush()
@@ -96,7 +97,7 @@ class Buckets:
     def _read(self, bucket: int) -> Iterator[pa.RecordBatch]:
         with pa.OSFile(str(self._path(bucket))) as file:
             for message in pa.ipc.MessageReader.open_stream(file):
-                yield pa.ipc.read_record_batch(message, self._schema)
+                yield pa.ipc.read_record_batch(message, SCHEMA)
 
 
 def _sorted(batches: list[pa.RecordBatch]) -> pa.RecordBatch:

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from .batch import id_buffer, id_offsets
 from .disk import cut_back
 from .progress import Counts
 
@@ -11,11 +12,12 @@ from .progress import Counts
 class TokenFile:
     """One split's ids. It takes documents up to `limit` tokens, and keeps `counts` up to date."""
 
-    def __init__(self, path: Path, bits: int, counts: Counts, limit: int | None) -> None:
+    def __init__(self, path: Path, width: int, counts: Counts, limit: int | None) -> None:
         self.path = path
         self.counts = counts
         self._limit = limit
-        cut_back(path, counts.tokens * bits // 8)
+        self._width = width
+        cut_back(path, counts.tokens * width)
         with path.open("rb") as file:
             self.digest = hashlib.file_digest(file, "sha256")
 
@@ -27,17 +29,18 @@ class TokenFile:
         if self.full or len(batch) == 0:
             return
         counts = self.counts
-        ids = batch["ids"].flatten().to_numpy()
+        offsets = id_offsets(batch)
+        start, end = int(offsets[0]), int(offsets[-1])
         share_of_last = 1.0
-        if self._limit is not None and len(ids) >= (room := self._limit - counts.tokens):
-            lengths = batch["ids"].value_lengths().to_numpy()
-            last = int(np.searchsorted(np.cumsum(lengths), room))
-            share_of_last = (room - lengths[:last].sum()) / lengths[last]
-            batch, ids = batch[: last + 1], ids[:room]
+        if self._limit is not None and (cut := start + (self._limit - counts.tokens) * self._width) <= end:
+            kept = int(np.searchsorted(offsets, cut))
+            share_of_last = (cut - offsets[kept - 1]) / (offsets[kept] - offsets[kept - 1])
+            batch, end = batch[:kept], cut
+        ids = id_buffer(batch)[start:end]
         with self.path.open("ab") as file:
-            file.write(ids.data)
-        self.digest.update(ids.data)
-        counts.tokens += len(ids)
+            file.write(ids)
+        self.digest.update(ids)
+        counts.tokens += len(ids) // self._width
         counts.documents += len(batch)
         if counts.text_bytes is None or batch["text_bytes"].null_count:
             counts.text_bytes = None
