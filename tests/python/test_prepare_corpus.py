@@ -23,6 +23,8 @@ from prepare_helpers import (
 )
 
 from lathe_tools.prepare import encode, lines, shuffle
+from lathe_tools.prepare.batch import SCHEMA
+from lathe_tools.prepare.progress import Spilled
 
 DOCUMENTS = make_documents(2000)
 
@@ -94,7 +96,8 @@ def test_container_shards_and_threads_change_no_byte(run, tmp_path, options, mon
 
 
 @pytest.mark.parametrize("options", [[], ["--shuffle", 3]])
-def test_a_budget_gives_a_prefix_and_the_same_validation(run, options):
+def test_a_budget_gives_a_prefix_and_the_same_validation(run, options, monkeypatch):
+    monkeypatch.setattr(shuffle, "MEMORY_BYTES", 20_000)  # so that buckets fill, and some are closed, on the way
     whole = run(*options)
     for tokens in ("1", "1.5e3", "20_001"):
         part = run(*options, "--tokens", tokens)
@@ -139,14 +142,17 @@ def test_a_shuffle_mixes_the_whole_corpus(run, monkeypatch):
     assert abs(np.mean(np.diff(numbers) > 0) - 0.5) < 0.03
 
 
-def test_buckets_that_outgrow_memory_are_split_to_the_same_order(run, tmp_path, monkeypatch):
-    inputs = [write_corpus(tmp_path / "few.jsonl", DOCUMENTS[:300])]
-    expected = ids_of(run("--shuffle", 9, inputs=inputs), "train")
-    sorted_at_once, sort = [], shuffle._sorted
-    monkeypatch.setattr(shuffle, "_sorted", lambda batches: sorted_at_once.append(len(batches)) or sort(batches))
-    monkeypatch.setattr(shuffle, "MEMORY_BYTES", 500)
-    assert ids_of(run("--shuffle", 9, inputs=inputs), "train") == expected
-    assert max(sorted_at_once) < 8
+def test_a_bucket_that_outgrows_memory_is_sorted_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(shuffle, "MEMORY_BYTES", 20_000)
+    keys = np.random.default_rng(0).integers(2**44, size=2000).tolist()  # all alike in their first two bytes
+    rows = [{"key": key, "text_bytes": None, "ids": key.to_bytes(100)} for key in keys]
+    buckets = shuffle.Buckets(tmp_path, 2, Spilled())
+    for first in range(0, len(rows), 50):
+        buckets.add(pa.RecordBatch.from_pylist(rows[first : first + 50], SCHEMA))
+    buckets.flush()
+    parts = list(buckets.in_key_order(0))
+    assert [row for part in parts for row in part.to_pylist()] == sorted(rows, key=lambda row: row["key"])
+    assert max(part.nbytes for part in parts) <= 20_000
 
 
 def test_a_shuffle_with_a_budget_tokenizes_only_what_can_fit(run, monkeypatch):
@@ -155,6 +161,13 @@ def test_a_shuffle_with_a_budget_tokenizes_only_what_can_fit(run, monkeypatch):
     monkeypatch.setattr(shuffle, "MEMORY_BYTES", 2000)
     run("--shuffle", 1, "--tokens", 500, "--threads", 1)
     assert sum(counts) < len(DOCUMENTS) / 3
+
+
+def test_the_bucket_in_which_a_budget_ends_stays_open(tmp_path):
+    buckets = shuffle.Buckets(tmp_path, 2, Spilled(tokens=[10] * 256))
+    keys = np.array([bucket << 56 for bucket in range(4)], np.uint64)
+    assert buckets.among_first(20, keys).tolist() == [True, True, False, False]
+    assert buckets.among_first(21, keys).tolist() == [True, True, True, False]
 
 
 @pytest.mark.parametrize(("words", "bits"), [(65536, 16), (65537, 32)])
