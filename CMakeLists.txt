@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(Lathe VERSION 0.1.0 LANGUAGES C CXX)
 
 option(LATHE_CUDA "Build the CUDA device where nvcc is found" ON)
-option(LATHE_TESTS "Build the tests" ON)
+option(LATHE_TESTS "Build the tests" OFF)
 set(LATHE_TOOLS "${PROJECT_SOURCE_DIR}/.tools" CACHE PATH "Where scripts/setup puts what it downloads")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -25,6 +25,7 @@ if(NOT CMAKE_CUDA_COMPILER_LOADED)
   message(STATUS "Building without CUDA: Lathe will train on the CPU alone")
 endif()
 
+find_package(Boost REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 

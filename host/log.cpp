@@ -40,7 +40,7 @@ struct Log {
 };
 
 Log& log() {
-    static Log instance;
+    static Log& instance = *new Log;  // a stalled logger's thread may outlive the statics
     return instance;
 }
 

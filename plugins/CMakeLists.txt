@@ -13,8 +13,12 @@ if(CMAKE_CUDA_COMPILER_LOADED)
   target_link_libraries(cudnn INTERFACE ${CUDNN_LIBRARY} CUDA::nvrtc)
 endif()
 
+add_custom_target(cpu_only) # all that a machine without a GPU needs
+add_dependencies(cpu_only lathe)
+
 function(builtin name)
   lathe_add_plugin(${name} DIRECTORY "${LATHE_PLUGIN_DIRECTORY}" ${ARGN})
+  add_dependencies(cpu_only ${name})
 endfunction()
 
 builtin(device SOURCES devices/cpu/cpu.cpp CUDA devices/cuda/cuda.cpp)
@@ -31,8 +35,10 @@ set_source_files_properties(ops/matmul/cpu.cpp ops/attention/cpu.cpp PROPERTIES 
 builtin(llama SOURCES models/llama.cpp)
 builtin(quantizers SOURCES quantizers/none.cpp KERNELS quantizers/mxfp4.cpp)
 builtin(quartet SOURCES backward/quartet.cpp)
-builtin(data SOURCES data/windows.cpp data/text.cpp data/tokens.cpp LIBRARIES ${XXHASH_LIBRARY})
-builtin(adamw SOURCES optimizers/adamw.cpp KERNELS optimizers/adamw_kernels.cpp)
+builtin(data SOURCES data/windows.cpp data/text.cpp data/tokens.cpp data/manifest.cpp
+        LIBRARIES ${XXHASH_LIBRARY} nlohmann_json::nlohmann_json)
+builtin(optimizers SOURCES optimizers/adamw.cpp optimizers/muon.cpp optimizers/sgd.cpp KERNELS optimizers/kernels.cpp)
 builtin(schedules SOURCES schedules/schedules.cpp)
-builtin(loggers SOURCES loggers/console.cpp loggers/metrics.cpp LIBRARIES nlohmann_json::nlohmann_json)
+builtin(loggers SOURCES loggers/console.cpp loggers/csv.cpp loggers/metrics.cpp loggers/tensorboard.cpp
+        loggers/wandb.cpp LIBRARIES Boost::headers nlohmann_json::nlohmann_json)
 builtin(sample SOURCES evaluators/sample.cpp)

@@ -100,9 +100,8 @@ int bench_command(const BenchArguments& arguments) {
     trainer.start();
     const double seconds = steady_step_seconds(session.device, trainer, arguments.seconds);
 
-    double flops = 0;
-    for (const Step& step : session.training.at(Phase::micro_batch).plan().steps) flops += step.flops;
-    flops *= static_cast<double>(experiment->train.accumulation());
+    const double flops =
+        session.training.at(Phase::micro_batch).plan().flops() * static_cast<double>(experiment->train.accumulation());
     const double rate = product_rate(session);
     const Footprint& memory = session.engine.footprint();
     Json result{{"device", session.device.name()},

@@ -18,6 +18,29 @@ struct RunArguments {
 };
 int run_command(const RunArguments& arguments);
 
+struct PlanArguments {
+    Source experiment;
+    std::string device;
+    std::optional<int64_t> architecture;
+    bool json = false;
+};
+int plan_command(const PlanArguments& arguments);
+
+struct GridArguments {
+    Source grid;
+    std::string out;
+    Strings only;
+    int64_t jobs = 0;
+    bool dry_run = false, fail_fast = false, retry_failed = false, no_wait = false, json = false;
+};
+int grid_command(const GridArguments& arguments);
+
+struct StatusArguments {
+    std::string directory;
+    bool json = false;
+};
+int status_command(const StatusArguments& arguments);
+
 struct PluginsArguments {
     std::string name, folder;
     bool json = false;

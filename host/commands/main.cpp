@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 
 #include "commands.hpp"
@@ -65,6 +67,57 @@ void add_training_commands(CLI::App& app, Command& chosen) {
     diff.footer("Both start from their initial weights. The exit status is 1 if they differ.");
 }
 
+void add_study_commands(CLI::App& app, Command& chosen) {
+    auto [plan, planning] = add_command(
+        app, chosen, "plan", "Count the parameters, FLOPs, memory, steps and disk of a run or grid", plan_command);
+    add_source(plan, "FILE", "An experiment or a grid", planning.experiment);
+    plan.add_option("--device", planning.device,
+                    "Plan for this device, which need not be present (default: train.device)")
+        ->type_name("NAME");
+    plan.add_option_function<int64_t>(
+            "--architecture", [&chosen = planning.architecture](int64_t value) { chosen = value; },
+            "Of an absent GPU (default: 90)")
+        ->type_name("SM")
+        ->check(CLI::PositiveNumber.description(""));
+    plan.add_flag("--json", planning.json, "Print JSON");
+
+    auto [grid, working] =
+        add_command(app, chosen, "grid", "Train the runs of a grid that are unfinished", grid_command);
+    add_source(grid, "FILE", "An experiment with a [grid] table", working.grid);
+    grid.add_option("--out", working.out, "The grid's directory (default: runs/ and the file's name)")
+        ->type_name("DIR");
+    grid.add_option("--only", working.only, "Take only the runs whose names match; may be repeated")
+        ->type_name("GLOB")
+        ->allow_extra_args(false);
+    grid.add_option("--jobs", working.jobs, "At most this many runs at once (default: what the devices take)")
+        ->type_name("N")
+        ->check(CLI::PositiveNumber.description(""));
+    grid.add_flag("--dry-run", working.dry_run, "Say what would be done, and write nothing");
+    grid.add_flag("--fail-fast", working.fail_fast, "Stop the other runs at the first failure");
+    grid.add_flag("--retry-failed", working.retry_failed, "Also run the arms that diverged again");
+    grid.add_flag("--no-wait", working.no_wait, "Leave once other workers hold all that is left");
+    grid.add_flag("--json", working.json, "Print the result as JSON");
+    grid.footer(
+        "Several workers may share DIR. The exit status is 1 if a run failed or diverged, and 75 after a signal.");
+
+    auto [status, looking] = add_command(app, chosen, "status", "Show where each run of a grid stands", status_command);
+    status.add_option("DIR", looking.directory, "A grid's or a run's directory")->required()->type_name("");
+    status.add_flag("--json", looking.json, "Print JSON");
+}
+
+// As git does: lathe-NAME beside this program, or else on PATH.
+[[noreturn]] void run_outside_command(char** words, Strings known) {
+    const std::string name = words[1];
+    const fs::path beside = fs::read_symlink("/proc/self/exe").replace_filename("lathe-" + name);
+    std::string program = fs::exists(beside) ? beside : beside.filename();
+    words[1] = program.data();
+    execvp(program.c_str(), words + 1);
+    require(name != "prepare" && name != "report", "cannot run ", program,
+            ", one of the Python tools; scripts/setup installs them");
+    known.insert(known.end(), {"prepare", "report"});
+    throw BadInput(text("there is no command '", name, "'", suggestion(name, known)));
+}
+
 void add_stored_run_commands(CLI::App& app, Command& chosen) {
     auto [eval, scoring] = add_command(app, chosen, "eval", "Score a checkpoint on the validation split", eval_command);
     add_source(eval, "RUN", "A run directory, or RUN:STEP", scoring.run);
@@ -115,17 +168,21 @@ int dispatch(int count, char** words) {
     CLI::App app("Lathe: a workbench for transformer pre-training research", "lathe");
     app.set_version_flag("--version", LATHE_VERSION);
     app.require_subcommand(1);
-    app.footer("Exit status: 0 done, 1 failed, 2 bad input, 75 stopped and resumable.");
+    app.footer(
+        "Python tools:\n  prepare                     Tokenize a corpus\n  report                      Compare runs or "
+        "grids\n\n"
+        "Exit status: 0 done, 1 failed, 2 bad input, 75 stopped and resumable.");
     Command chosen;
     add_training_commands(app, chosen);
+    add_study_commands(app, chosen);
     add_stored_run_commands(app, chosen);
     add_plugin_commands(app, chosen);
 
     Strings names;
     for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
     const std::string first = count > 1 ? words[1] : "-";
-    require(first.starts_with('-') || std::find(names.begin(), names.end(), first) != names.end(),
-            "there is no command '", first, "'", suggestion(first, names));
+    if (!first.starts_with('-') && std::find(names.begin(), names.end(), first) == names.end())
+        run_outside_command(words, names);
     try {
         app.parse(count, words);
     } catch (const CLI::ParseError& error) {

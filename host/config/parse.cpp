@@ -12,8 +12,11 @@ std::string place(const fs::path& file, const toml::source_region& source) {
     return file.empty() ? "--set" : text(file.string(), ':', source.begin.line);
 }
 
+int64_t sources_parsed = 0;
+
 Setting convert(const toml::node& node, const fs::path& file) {
     Setting setting;
+    setting.order = {sources_parsed, node.source().begin.line, node.source().begin.column};
     setting.origin = place(file, node.source());
     setting.base = file.empty() ? fs::current_path() : fs::absolute(file).parent_path();
     if (const toml::table* table = node.as_table()) {
@@ -37,6 +40,19 @@ Setting convert(const toml::node& node, const fs::path& file) {
     return setting;
 }
 
+Setting read_with_parents(const fs::path& file, std::vector<fs::path>& chain, const std::string& named_at);
+
+Setting read_listed(const Setting& listed, const fs::path& folder, std::vector<fs::path>& chain, const char* key) {
+    const std::string where = text(listed.origin, ": ", key, toml_text(listed), ": ");
+    Setting merged;
+    for (const Setting& parent : listed.kind == Setting::Kind::list ? listed.items : std::vector{listed}) {
+        const auto* name = std::get_if<std::string>(&parent.scalar);
+        require(name != nullptr, where, "must be a file name or a list of them");
+        merged.merge(read_with_parents(folder / *name, chain, where));
+    }
+    return merged;
+}
+
 Setting read_with_parents(const fs::path& file, std::vector<fs::path>& chain, const std::string& named_at) {
     std::ifstream stream(file, std::ios::binary);
     require(stream && fs::is_regular_file(file), named_at, "cannot read the experiment file ", file.string());
@@ -46,17 +62,9 @@ Setting read_with_parents(const fs::path& file, std::vector<fs::path>& chain, co
     require(!cycle, named_at, "a cycle: ", join(chain, " extends "));
 
     Setting own = parse_toml(std::string(std::istreambuf_iterator<char>(stream), {}), file);
-    Setting merged;
+    const auto parents = own.entries.extract("extends");
+    Setting merged = parents ? read_listed(parents.mapped(), file.parent_path(), chain, "extends = ") : Setting();
     merged.origin = file.string();
-    if (const auto parents = own.entries.extract("extends")) {
-        const Setting& listed = parents.mapped();
-        const std::string where = text(listed.origin, ": extends = ", toml_text(listed), ": ");
-        for (const Setting& parent : listed.kind == Setting::Kind::list ? listed.items : std::vector{listed}) {
-            const auto* name = std::get_if<std::string>(&parent.scalar);
-            require(name != nullptr, where, "must be a file name or a list of them");
-            merged.merge(read_with_parents(file.parent_path() / *name, chain, where));
-        }
-    }
     merged.merge(own);
     chain.pop_back();
     return merged;
@@ -65,6 +73,7 @@ Setting read_with_parents(const fs::path& file, std::vector<fs::path>& chain, co
 }  // namespace
 
 Setting parse_toml(const std::string& source, const fs::path& file) {
+    ++sources_parsed;
     try {
         return convert(toml::parse(source), file);
     } catch (const toml::parse_error& error) {
@@ -79,6 +88,7 @@ Setting parse_override(const std::string& assignment) {
     const std::string value = assignment.substr(equals + 1);
     const bool structured = !value.empty() && std::string_view("[{\"'").find(value.front()) != std::string_view::npos;
     std::string cause;
+    ++sources_parsed;
     for (const std::string& written : {value, structured ? value : toml_text(Value(value))}) {
         try {
             return convert(toml::parse(assignment.substr(0, equals + 1) + written), {});
@@ -87,6 +97,11 @@ Setting parse_override(const std::string& assignment) {
         }
     }
     throw BadInput(text("--set ", assignment, ": ", cause));
+}
+
+Setting read_parents(const Setting& listed) {
+    std::vector<fs::path> chain;
+    return read_listed(listed, listed.base, chain, "");
 }
 
 Setting read_experiment(const fs::path& file, const Strings& overrides) {

@@ -14,7 +14,7 @@ std::optional<T> scalar_as(const Setting& given) {
     if (real != nullptr && !std::isfinite(*real)) return std::nullopt;
     if (const auto* exact = std::get_if<T>(&given.scalar)) return *exact;
     if constexpr (std::is_same_v<T, double>) {
-        if (const auto* whole = std::get_if<int64_t>(&given.scalar)) return static_cast<double>(*whole);
+        return given.number();
     } else if constexpr (std::is_same_v<T, int64_t>) {
         if (real != nullptr && *real == std::floor(*real) && std::abs(*real) < 0x1p63)
             return static_cast<int64_t>(*real);
@@ -86,7 +86,9 @@ Value Section::declare(const std::string& key, const Value& fallback, const std:
 void Section::reject(const std::string& key, const std::string& reason) const {
     const std::string name = toml_path(path_, key);
     if (const Setting* given = table_.find(key)) {
-        throw BadInput(text(given->origin, ": ", name, " = ", toml_text(*given), ": ", reason));
+        // Someone may have put a credential here, and errors end up in logs.
+        const bool secret = key.ends_with("key") || key.ends_with("secret") || key.ends_with("password");
+        throw BadInput(text(given->origin, ": ", name, secret ? "" : " = " + toml_text(*given), ": ", reason));
     }
     const auto option =
         std::find_if(declared_.begin(), declared_.end(), [&](const Option& each) { return each.key == key; });
@@ -95,14 +97,14 @@ void Section::reject(const std::string& key, const std::string& reason) const {
 }
 
 Setting Section::table(const std::string& key) {
-    tables_.push_back(key);
+    accept(key);
     const Setting* given = table_.find(key);
     if (given != nullptr && given->kind != Setting::Kind::table) reject(key, "must be a table");
     return given != nullptr ? *given : Setting{.origin = table_.origin};
 }
 
 Strings Section::known() const {
-    Strings keys = tables_;
+    Strings keys = accepted_;
     for (const Option& option : declared_) keys.push_back(option.key);
     return keys;
 }

@@ -28,6 +28,8 @@ public:
 
     // A sub-table, empty where the file has none.
     Setting table(const std::string& key);
+    // A key that the caller reads from `given` itself.
+    void accept(const std::string& key) { accepted_.push_back(key); }
 
     // Refuses the first key that nobody has declared.
     void refuse_unknown() const;
@@ -47,7 +49,7 @@ private:
     Setting table_;
     bool incidental_;
     std::vector<Option> declared_;
-    Strings tables_;
+    Strings accepted_;
 };
 
 }  // namespace lathe::host

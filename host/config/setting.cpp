@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <numeric>
 
 namespace lathe::host {
@@ -40,9 +41,17 @@ const Setting* Setting::find(const std::string& key) const {
     return found != entries.end() ? &found->second : nullptr;
 }
 
+std::optional<double> Setting::number() const {
+    if (const auto* whole = std::get_if<int64_t>(&scalar)) return static_cast<double>(*whole);
+    const auto* real = std::get_if<double>(&scalar);
+    return real != nullptr && std::isfinite(*real) ? std::optional(*real) : std::nullopt;
+}
+
 void Setting::merge(const Setting& later) {
     if (kind != Kind::table || later.kind != Kind::table || (later.inline_table && later.find("type") != nullptr)) {
+        const auto place = order;
         *this = later;
+        order = place[0] > 0 ? place : order;
         return;
     }
     for (const auto& [key, value] : later.entries) {

@@ -1,9 +1,11 @@
 // An experiment file as a tree in which every value remembers where it was written.
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <lathe/record.hpp>
 #include <map>
+#include <optional>
 
 namespace lathe::host {
 
@@ -20,7 +22,10 @@ struct Setting {
     std::string origin;  // "FILE:LINE" or "--set"
     fs::path base;       // what a relative path in it starts from
 
+    std::array<int64_t, 3> order{};  // of writing: the file, line and column
+
     const Setting* find(const std::string& key) const;
+    std::optional<double> number() const;
 
     // Tables merge key by key. Anything else replaces, and so does an inline table that names a `type`.
     void merge(const Setting& later);
@@ -28,6 +33,8 @@ struct Setting {
 
 // The file with what it extends, and then each KEY=VALUE.
 Setting read_experiment(const fs::path& file, const Strings& overrides = {});
+// The files that a name or list of names refers to, merged in order.
+Setting read_parents(const Setting& listed);
 Setting parse_override(const std::string& assignment);
 Setting parse_toml(const std::string& source, const fs::path& file);
 

@@ -13,7 +13,8 @@ using Memory = std::shared_ptr<std::byte>;
 class Device {
 public:
     // "auto" takes the available device of the highest priority.
-    Device(const Registry& registry, const std::string& name);
+    // A device reads those of `options`, each KEY=VALUE, that apply to it.
+    Device(const Registry& registry, const std::string& name, const Strings& options = {});
     Device(const Device&) = delete;
     Device& operator=(const Device&) = delete;
 

@@ -102,7 +102,7 @@ private:
                        {"y.gradient", incoming},
                        {"first_node", region.first_node},
                        {"end_node", region.end_node}});
-        const Record result = claim.scheme->build(&graph_, request);
+        const Record result = claim.scheme->build_for_layer(&graph_, request);
         contribute(claim.scheme->plugin(), result.get<Tensors>("tensors"), result.get<Tensors>("gradients"));
     }
 

@@ -49,8 +49,8 @@ std::vector<Type> Graph::infer(const Plugin& op, const Tensors& inputs, const Re
     std::array<LatheType, LATHE_MAX_OUTPUTS> inferred{};
     int64_t count = 0;
     const LatheStatus status = op.table<LatheOp>().infer(op.abi->context, &signature.call, inferred.data(), &count);
-    require(status != LATHE_BAD_INPUT, open_regions_.empty() ? "" : regions_[open_regions_.back()].name + ": ",
-            op.name(), ": ", host_table().error());
+    require(status != LATHE_BAD_INPUT, open_region() != nullptr ? open_region()->name + ": " : "", op.name(), ": ",
+            host_table().error());
     op.check(status);
     std::vector<Type> types;
     for (int64_t i = 0; i < count; ++i) types.push_back(detail::from_abi(inferred.at(i)));

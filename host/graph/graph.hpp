@@ -90,6 +90,10 @@ public:
 
     void begin_region(const std::string& kind, const std::string& name, const Record& inputs);
     void end_region(const Record& outputs);
+    // The innermost one, or null.
+    const MarkedRegion* open_region() const {
+        return open_regions_.empty() ? nullptr : &regions_[open_regions_.back()];
+    }
 
     void place(int64_t node);
     void replace(Tensor old, Tensor replacement);

@@ -227,6 +227,12 @@ private:
 
 }  // namespace
 
+double Plan::flops() const {
+    double total = 0;
+    for (const Step& step : steps) total += step.flops;
+    return total;
+}
+
 Blueprint make_blueprint(const Graph& graph, std::initializer_list<Phase> phases) {
     Blueprint blueprint{graph.variables(), {}, graph.notes, graph.used};
     for (const Phase phase : phases) blueprint.plans.emplace(phase, Planner(graph, phase, blueprint.paths).plan());

@@ -41,6 +41,8 @@ struct Plan {
     std::vector<Copy> last_copies;  // of values that could not be computed in their variable
     int64_t scratch = 0;
     int64_t workspace = 0;
+
+    double flops() const;
 };
 
 // All that is left of a graph.

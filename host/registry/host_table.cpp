@@ -86,7 +86,7 @@ void fill_building(LatheHost& table) {
         return guard([&] {
             const auto& lookup = graph_of(graph).slots;
             if (const Instance* builder = lookup ? lookup(layer, slot) : nullptr)
-                builder->build(graph, Record(request)).put_into(result);
+                builder->build_for_layer(graph, Record(request)).put_into(result);
         });
     };
     table.note = [](LatheGraph* graph, const char* path) { return guard([&] { graph_of(graph).notes.insert(path); }); };

@@ -24,6 +24,14 @@ Record Instance::build(LatheGraph* graph, const Record& request) const {
     return result;
 }
 
+Record Instance::build_for_layer(LatheGraph* graph, const Record& request) const {
+    try {
+        return build(graph, request);
+    } catch (const BadInput& error) {
+        section_->reject("type", error.what());
+    }
+}
+
 Record Instance::on(const char* event, const Record& facts, LatheRun* run) const {
     Record result;
     call(&LatheHook::on, event, *Lent(facts), run, result.sink());

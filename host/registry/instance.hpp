@@ -26,6 +26,8 @@ public:
     void* self() const { return self_ ? self_.get() : plugin_->abi->context; }
 
     Record build(LatheGraph* graph, const Record& request) const;
+    // The same, with bad input laid at the door of this plugin's table.
+    Record build_for_layer(LatheGraph* graph, const Record& request) const;
     Record on(const char* event, const Record& facts, LatheRun* run = nullptr) const;
 
 private:

@@ -7,6 +7,7 @@
 
 #include <cstring>
 #include <fstream>
+#include <random>
 
 namespace lathe::host {
 
@@ -34,11 +35,18 @@ void sync_directory(const fs::path& directory) {
 }
 
 void write_atomically(const fs::path& path, std::string_view content) {
-    const fs::path aside = path.string() + ".partial";
-    OutputFile file(aside);
-    file.write(content);
-    file.sync();
-    fs::rename(aside, path);
+    // Several workers of a grid may write one file at once.
+    const fs::path aside = text(path.string(), ".partial-", std::hex, std::random_device()());
+    try {
+        OutputFile file(aside);
+        file.write(content);
+        file.sync();
+        fs::rename(aside, path);
+    } catch (...) {
+        std::error_code ignored;
+        fs::remove(aside, ignored);
+        throw;
+    }
     sync_directory(fs::absolute(path).parent_path());
 }
 

@@ -26,6 +26,20 @@ inline Json to_json(const Record& record) {
     return object;
 }
 
+// The booleans, numbers and strings of an object. JSON writes a non-finite number as null.
+inline Record record_from(const Json& object) {
+    Record record;
+    if (!object.is_object()) return record;
+    for (const auto& [key, value] : object.items()) {
+        if (value.is_boolean()) record.set(key, value.get<bool>());
+        if (value.is_number_integer()) record.set(key, value.get<int64_t>());
+        if (value.is_number_float()) record.set(key, value.get<double>());
+        if (value.is_string()) record.set(key, value.get<std::string>());
+        if (value.is_null()) record.set(key, std::numeric_limits<double>::quiet_NaN());
+    }
+    return record;
+}
+
 // Bytes that are not UTF-8, as a path may hold, become U+FFFD.
 inline std::string json_text(const Json& json) {
     return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';

@@ -28,40 +28,65 @@ std::string process_space() {
                 fs::read_symlink("/proc/self/ns/pid", ignored).string());
 }
 
-// Waits until the writer in `folder` is known to be gone.
-void outwait(const fs::path& folder, double patience) {
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(patience);
-    const auto notice = std::chrono::steady_clock::now() + 3s;
-    const std::string first = first_line(folder / "heartbeat");
-    bool announced = false;
-    while (std::chrono::steady_clock::now() < deadline) {
-        const std::string line = first_line(folder / "heartbeat");
-        std::string state, space;
-        pid_t process = 0;
-        std::istringstream(line) >> state >> process >> space;
-        if (state == "left" || (space == process_space() && kill(process, 0) != 0 && errno == ESRCH)) return;
-        const std::string writer = text("process ", process, " on ", space.substr(0, space.find('/')));
-        require(line.empty() || line == first, folder.parent_path().parent_path().string(), " is being written by ",
-                writer);
-        if (std::chrono::steady_clock::now() > notice && !std::exchange(announced, true)) {
-            warn(text("waiting up to ", patience, " s for a sign of life from the run's last writer",
-                      line.empty() ? "" : ", " + writer));
-        }
-        std::this_thread::sleep_for(50ms);
-    }
+// A process that has ended but was not waited for still has its id.
+bool has_ended(pid_t process) {
+    if (kill(process, 0) != 0) return errno == ESRCH;
+    return first_line(text("/proc/", process, "/stat")).find(") Z ") != std::string::npos;
 }
 
 }  // namespace
 
-Owner::Owner(const fs::path& run, double patience) : folder_(run / "owner") {
-    fs::create_directories(folder_);
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
-        number_ = std::max<int64_t>(number_, std::strtoll(entry.path().filename().c_str(), nullptr, 10));
+Vigil::Writer Vigil::look() {
+    int64_t latest = 0;
+    std::error_code absent;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder_, absent)) {
+        latest = std::max<int64_t>(latest, std::strtoll(entry.path().filename().c_str(), nullptr, 10));
     }
-    do {
-        if (number_ > 0) outwait(folder_ / text(number_), patience);
-    } while (!fs::create_directory(folder_ / text(++number_)));
+    const std::string line = first_line(folder_ / text(latest) / "heartbeat");
+    const auto now = std::chrono::steady_clock::now();
+    if (latest != number_ || (line != heartbeat_ && !line.empty())) {
+        seen_change_ = latest == number_;
+        number_ = latest;
+        heartbeat_ = line;
+        changed_ = now;
+    }
+    std::string state, space;
+    pid_t process = 0;
+    std::istringstream(line) >> state >> process >> space;
+    writer_ = line.empty() ? "a process that has not named itself"
+                           : text("process ", process, " on ", space.substr(0, space.find('/')));
+    if (latest == 0 || state == "left" || (space == process_space() && has_ended(process))) return Writer::gone;
+    if (now - changed_ > std::chrono::duration<double>(patience_)) return Writer::gone;
+    return seen_change_ ? Writer::alive : Writer::silent;
+}
 
+bool Vigil::beat_lately() {
+    std::error_code absent;
+    return look() != Writer::gone &&
+           fs::file_time_type::clock::now() - fs::last_write_time(folder_ / text(number_), absent) < 120s;
+}
+
+std::unique_ptr<Owner> Owner::take(const fs::path& directory, double patience) {
+    Vigil vigil(directory, patience);
+    for (int looks = 1;; ++looks, std::this_thread::sleep_for(50ms)) {
+        const Vigil::Writer writer = vigil.look();
+        require(writer != Vigil::Writer::alive, directory.string(), " is being written by ", vigil.writer());
+        if (writer == Vigil::Writer::gone) {
+            if (std::unique_ptr<Owner> owner = after(vigil)) return owner;
+        }
+        if (looks == 60)
+            warn(
+                text("waiting up to ", patience, " s for a sign of life from the run's last writer, ", vigil.writer()));
+    }
+}
+
+std::unique_ptr<Owner> Owner::after(const Vigil& vigil) {
+    fs::create_directories(vigil.folder_);
+    if (!fs::create_directory(vigil.folder_ / text(vigil.number_ + 1))) return nullptr;
+    return std::unique_ptr<Owner>(new Owner(vigil.folder_, vigil.number_ + 1));
+}
+
+Owner::Owner(fs::path folder, int64_t number) : folder_(std::move(folder)), number_(number) {
     beat("0");
     heart_ = std::jthread([this](const std::stop_token& stop) {
         std::mutex mutex;

@@ -10,22 +10,18 @@ namespace {
 
 constexpr int format_version = 1;
 
-Record record_from(const Json& object) {
-    Record record;
-    for (const auto& [key, value] : object.items()) {
-        if (value.is_boolean()) record.set(key, value.get<bool>());
-        if (value.is_number_integer()) record.set(key, value.get<int64_t>());
-        if (value.is_number_float()) record.set(key, value.get<double>());
-        if (value.is_string()) record.set(key, value.get<std::string>());
-    }
-    return record;
-}
-
 RunRecord parse(const Json& json) {
-    RunRecord record{json.at("state"),      json.at("reason"),
-                     json.at("step"),       json.at("steps"),
-                     json.at("parameters"), json.at("arena_bytes"),
-                     json.at("vocab"),      Identity(json.at("settings").get<Identity::Parts>())};
+    RunRecord record{
+        .state = json.at("state"),
+        .reason = json.at("reason"),
+        .diverged = json.at("diverged"),
+        .step = json.at("step"),
+        .steps = json.at("steps"),
+        .parameters = {json.at("parameters"), json.at("non_embedding_parameters"), json.at("active_parameters")},
+        .arena_bytes = json.at("arena_bytes"),
+        .vocab = json.at("vocab"),
+        .validation_set = json.at("validation_set"),
+        .identity = Identity(json.at("settings").get<Identity::Parts>())};
     if (const Json& parent = json.at("parent"); !parent.is_null())
         record.parent = {parent.at("path"), parent.at("identity"), parent.at("step")};
     for (const Json& plugin : json.at("plugins")) {
@@ -58,11 +54,15 @@ void RunRecord::write(const fs::path& run) const {
     Json json{{"format", format_version},
               {"state", state},
               {"reason", reason},
+              {"diverged", diverged},
               {"step", step},
               {"steps", steps},
-              {"parameters", parameters},
+              {"parameters", parameters.total},
+              {"non_embedding_parameters", parameters.non_embedding},
+              {"active_parameters", parameters.active},
               {"arena_bytes", arena_bytes},
               {"vocab", vocab},
+              {"validation_set", validation_set},
               {"identity", identity.hash()},
               {"parent", nullptr}};
     if (parent) json["parent"] = {{"path", parent->path}, {"identity", parent->identity}, {"step", parent->step}};
@@ -103,8 +103,7 @@ Checkpoint StoredRun::checkpoint() const {
 }
 
 std::unique_ptr<Experiment> StoredRun::experiment(const Strings& overrides) const {
-    const auto registry = std::make_shared<Registry>();
-    registry->refuse_other_abis();
+    const auto registry = registry_for({});
     for (const RecordedPlugin& plugin : record.plugins) {
         require(registry->find(plugin.kind, plugin.name) != nullptr, directory.string(), " needs the ", plugin.kind,
                 " plugin '", plugin.name, "', which was in ", plugin.path, "; put its folder on LATHE_PLUGIN_PATH");

@@ -30,11 +30,13 @@ struct Launch {
 struct RunRecord {
     std::string state = "running";  // or stopped, finished, failed
     std::string reason;             // the limit, signal or error that ended it
+    bool diverged = false;          // it failed by staying non-finite
     int64_t step = 0;
     int64_t steps = 0;
-    int64_t parameters = 0;
+    ParameterCounts parameters;
     int64_t arena_bytes = 0;
-    int64_t vocab = 0;  // the data's
+    int64_t vocab = 0;           // the data's
+    std::string validation_set;  // equal for runs that validate on the same samples
     Identity identity{{}};
     std::optional<Parent> parent;
     std::vector<RecordedPlugin> plugins;

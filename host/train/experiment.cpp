@@ -39,6 +39,8 @@ std::shared_ptr<Section> Experiment::read_root(const Setting& file) {
                               "backward", "loggers", "evaluators"}) {
         root->table(table);
     }
+    if (file.find("grid") != nullptr)
+        throw BadInput(file.find("grid")->origin + ": this file is a grid; `lathe grid` runs it");
     root->refuse_unknown();
     return root;
 }
@@ -51,10 +53,11 @@ Experiment::Experiment(const Setting& file, std::shared_ptr<const Registry> regi
       model(instantiate(add_section(*root_, "model"), "model", "")),
       data(instantiate(add_section(*root_, "data"), "data", "")),
       train(read_settings<TrainSettings>(add_section(*root_, "train"))),
-      optimizer(instantiate(add_section(*root_, "optimizer"), "optimizer", "adamw")),
+      optimizer(instantiate(optimizer_section(), "optimizer", "adamw")),
       schedule(instantiate(add_section(*root_, "schedule"), "schedule", "constant")),
       eval(read_settings<EvalSettings>(add_section(*root_, "eval", true))),
       checkpoint(read_settings<CheckpointSettings>(add_section(*root_, "checkpoint", true))) {
+    read_groups();
     for_each_table("quantize", false, {}, [&](const std::shared_ptr<Section>& section, const std::string& /*name*/) {
         QuantizeTable table{section, Selector(section->options())};
         const Strings operands{"weight", "activation", "gradient"};
@@ -82,6 +85,29 @@ Experiment::Experiment(const Setting& file, std::shared_ptr<const Registry> regi
 std::shared_ptr<Section> Experiment::add_section(Section& parent, const std::string& key, bool incidental) {
     return sections_.emplace_back(
         std::make_shared<Section>(toml_path(parent.path(), key), parent.table(key), incidental));
+}
+
+std::shared_ptr<Section> Experiment::optimizer_section() {
+    std::shared_ptr<Section> section = add_section(*root_, "optimizer");
+    section->table("groups");
+    return section;
+}
+
+// A group inherits the keys of [optimizer], unless it names another type.
+void Experiment::read_groups() {
+    Setting inherited = optimizer.section().given();
+    const auto listed = inherited.entries.extract("groups");
+    if (!listed) return;
+    Section tables("optimizer.groups", listed.mapped());
+    for (const auto& entry : tables.given().entries) {
+        Setting table = tables.table(entry.first);
+        const Setting* type = table.find("type");
+        if (type == nullptr || type->scalar == Value(optimizer.plugin().name()))
+            table.entries.insert(inherited.entries.begin(), inherited.entries.end());
+        const auto section =
+            sections_.emplace_back(std::make_shared<Section>(toml_path(tables.path(), entry.first), table));
+        groups.push_back({Selector(section->options()), instantiate(section, "optimizer", optimizer.plugin().name())});
+    }
 }
 
 Instance Experiment::instantiate(const std::shared_ptr<Section>& section, const char* kind,
@@ -113,12 +139,27 @@ const Section& Experiment::section(const std::string& path) const {
                           [&](const auto& section) { return section->path() == path; });
 }
 
+const Value* Experiment::value_of(const std::string& key) const {
+    for (const auto& section : sections_) {
+        for (const Section::Option& option : section->declared()) {
+            if (toml_path(section->path(), option.key) == key) return &option.value;
+        }
+    }
+    return nullptr;
+}
+
+bool Experiment::reads(const std::string& key) const {
+    return value_of(key) != nullptr ||
+           std::any_of(sections_.begin(), sections_.end(), [&](const auto& section) { return section->path() == key; });
+}
+
 std::vector<const Instance*> Experiment::decisive_plugins() const {
     std::vector<const Instance*> plugins{&model, &data, &optimizer, &schedule};
     for (const QuantizeTable& table : quantize) {
         for (const auto& [operand, quantizer] : table.slots) plugins.push_back(&quantizer);
     }
-    for (const SchemeTable& table : backward) plugins.push_back(&table.scheme);
+    for (const Selected& table : backward) plugins.push_back(&table.plugin);
+    for (const Selected& table : groups) plugins.push_back(&table.plugin);
     return plugins;
 }
 
@@ -132,10 +173,27 @@ std::string Experiment::resolved_toml() const {
     return toml;
 }
 
-std::unique_ptr<Experiment> load_experiment(const fs::path& file, const Strings& overrides) {
-    const auto registry = std::make_shared<Registry>(file.parent_path() / "plugins");
+const Instance* owner_of(const std::string& name, const std::vector<Selected>& tables,
+                         const std::function<bool(const Instance&)>& eligible, const char* claim) {
+    const Instance* found = nullptr;
+    for (const auto& [selector, plugin] : tables) {
+        if (!eligible(plugin) || !selector.selects(name)) continue;
+        if (found != nullptr)
+            plugin.section().reject(
+                "match", text(claim, name, ", and so does [", found->section().path(), "]; use `except` in one"));
+        found = &plugin;
+    }
+    return found;
+}
+
+std::shared_ptr<Registry> registry_for(const fs::path& file) {
+    auto registry = std::make_shared<Registry>(file.empty() ? file : file.parent_path() / "plugins");
     registry->refuse_other_abis();
-    return std::make_unique<Experiment>(read_experiment(file, overrides), registry);
+    return registry;
+}
+
+std::unique_ptr<Experiment> load_experiment(const fs::path& file, const Strings& overrides) {
+    return std::make_unique<Experiment>(read_experiment(file, overrides), registry_for(file));
 }
 
 }  // namespace lathe::host

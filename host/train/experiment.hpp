@@ -14,10 +14,15 @@ struct QuantizeTable {
     std::map<std::string, Instance> slots;
 };
 
-struct SchemeTable {
+// A backward scheme with its regions, or an optimizer with its parameters.
+struct Selected {
     Selector selector;
-    Instance scheme;
+    Instance plugin;
 };
+
+// The one eligible plugin whose table selects `name`, or null. Two are refused, with `claim` as the verb.
+const Instance* owner_of(const std::string& name, const std::vector<Selected>& tables,
+                         const std::function<bool(const Instance&)>& eligible, const char* claim);
 
 class Experiment {
     // Declared first: the members below add to them as they are initialised.
@@ -31,7 +36,12 @@ public:
     Experiment& operator=(const Experiment&) = delete;
 
     const Registry& registry() const { return *registry_; }
+    std::shared_ptr<const Registry> shared_registry() const { return registry_; }
     const Section& section(const std::string& path) const;
+    // Of a dotted key, or null.
+    const Value* value_of(const std::string& key) const;
+    // Whether it is an option or a table of this experiment.
+    bool reads(const std::string& key) const;
     const std::vector<std::shared_ptr<Section>>& sections() const { return sections_; }
 
     // The plugins that decide the run's numbers.
@@ -46,7 +56,7 @@ public:
     EvalSettings eval;
     CheckpointSettings checkpoint;
     std::vector<QuantizeTable> quantize;
-    std::vector<SchemeTable> backward;
+    std::vector<Selected> backward, groups;
     std::vector<Instance> loggers, evaluators;
 
 private:
@@ -54,11 +64,15 @@ private:
     std::shared_ptr<Section> add_section(Section& parent, const std::string& key, bool incidental = false);
     Instance instantiate(const std::shared_ptr<Section>& section, const char* kind,
                          const std::string& default_type) const;
+    std::shared_ptr<Section> optimizer_section();
+    void read_groups();
     void for_each_table(const char* group, bool incidental, const Strings& defaults,
                         const std::function<void(const std::shared_ptr<Section>&, const std::string&)>& read);
 };
 
-// With the plugins beside the file.
+// With the plugins beside the file, if one is named.
+std::shared_ptr<Registry> registry_for(const fs::path& file);
+
 std::unique_ptr<Experiment> load_experiment(const fs::path& file, const Strings& overrides = {});
 
 }  // namespace lathe::host

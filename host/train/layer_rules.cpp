@@ -25,16 +25,10 @@ const QuantizeTable* LayerRules::table_for(const std::string& layer) const {
 
 SchemeFor LayerRules::schemes() const {
     return [this](const MarkedRegion& region) {
-        const Instance* found = nullptr;
-        for (const auto& [selector, scheme] : experiment_.backward) {
-            if (scheme.facts().get<std::string>("region") != region.kind || !selector.selects(region.name)) continue;
-            if (found != nullptr) {
-                scheme.section().reject("match", text("claims the gradient of ", region.name, ", and so does [",
-                                                      found->section().path(), "]; use `except` in one"));
-            }
-            found = &scheme;
-        }
-        return found;
+        const auto serves = [&](const Instance& scheme) {
+            return scheme.facts().get<std::string>("region") == region.kind;
+        };
+        return owner_of(region.name, experiment_.backward, serves, "claims the gradient of ");
     };
 }
 
@@ -48,11 +42,18 @@ Strings LayerRules::region_names(const std::string& kind) const {
 
 void LayerRules::require_matches() const {
     for (const QuantizeTable& table : experiment_.quantize)
-        table.selector.require_use(region_names("linear"), "linear");
+        table.selector.require_use(region_names("linear"), "linear layer");
     for (const auto& [selector, scheme] : experiment_.backward) {
         const auto kind = scheme.facts().get<std::string>("region");
-        selector.require_use(region_names(kind), kind);
+        selector.require_use(region_names(kind), kind + " layer");
     }
+}
+
+void LayerRules::blame(const BadInput& error) const {
+    const MarkedRegion* region = graph_.open_region();
+    const QuantizeTable* table = region != nullptr && region->kind == "linear" ? table_for(region->name) : nullptr;
+    if (table != nullptr)
+        table->section->reject(table->slots.contains("weight") ? "weight" : "activation", error.what());
 }
 
 void LayerRules::require_use() const {

@@ -30,9 +30,7 @@ TrainingRun::TrainingRun(const Experiment& experiment, fs::path directory, const
       trainer_(session_),
       probe_(session_),
       checkpoints_(directory_) {
-    if (step_limit(experiment, session_.data.length()).steps == 0 && experiment.train.hours == 0) {
-        experiment.section("train").reject("steps", "the run needs a limit: set tokens, steps, micro_batches or hours");
-    }
+    require_limit(experiment, session_.data.length());
     record_.identity = Identity(experiment, session_.data, session_.used);
     if (!from.empty()) {
         const StoredRun parent(from);
@@ -117,7 +115,9 @@ void TrainingRun::begin_launch() {
         record_.plugins.push_back({plugin->kind(), plugin->name(), plugin->file, plugin->abi->revision});
     record_.launches.push_back(launch);
     record_.steps = trainer_.limit().steps;
-    record_.parameters = session_.parameter_count();
+    record_.diverged = false;
+    record_.parameters = count_parameters(session_.engine.variables());
+    record_.validation_set = session_.data.facts().get("validation_set", std::string());
     record_.arena_bytes = session_.engine.footprint().arena();
     record_.vocab = session_.data.facts().get<int64_t>("data_vocab");
     record_state("running", "");
@@ -127,8 +127,9 @@ void TrainingRun::begin_launch() {
     const Record facts = session_.facts().merge({{"directory", fs::absolute(directory_).string()},
                                                  {"identity", record_.identity.hash()},
                                                  {"step", trainer_.progress.step},
-                                                 {"steps", record_.steps}});
-    for (const Instance& logger : experiment_.loggers) logger.on("start", facts);
+                                                 {"steps", record_.steps},
+                                                 {"seconds", trainer_.progress.seconds}});
+    loggers_.emplace(experiment_, facts);
 }
 
 void TrainingRun::announce() const {
@@ -136,7 +137,7 @@ void TrainingRun::announce() const {
     print(
         text("run      ", directory_.string(), record_.parent ? ", forked from " + parent_text(*record_.parent) : ""));
     print(text("device   ", session_.device.description()));
-    print(text("model    ", record_.parameters, " parameters, in ",
+    print(text("model    ", record_.parameters.total, " parameters, in ",
                in_binary_units(session_.engine.footprint().total())));
     print(text("data     ", training * length, " tokens for training, ",
                session_.data.samples(LATHE_VALIDATION) * length, " for validation"));
@@ -152,7 +153,7 @@ void TrainingRun::announce() const {
 bool TrainingRun::train() {
     if (record_.state != "finished") {
         try {
-            owner_.emplace(directory_, experiment_.checkpoint.takeover_seconds);
+            owner_ = Owner::take(directory_, experiment_.checkpoint.takeover_seconds);
         } catch (const fs::filesystem_error& error) {
             throw BadInput(text("cannot write to ", directory_.string(), ": ", error.code().message()));
         }

@@ -38,6 +38,7 @@ void TrainingRun::loop() {
         if (metrics.has("skipped")) warn(text("step ", progress.step, " was skipped: ", trainer_.skip_cause()));
         report(metrics, !limit.empty());
         if (progress.skips >= experiment_.train.max_skips) {
+            record_.diverged = true;
             throw Error(text(progress.skips, " updates in a row were skipped; at step ", progress.step, ", ",
                              trainer_.skip_cause()));
         }
@@ -66,14 +67,14 @@ void TrainingRun::report(Record metrics, bool last) {
     logged_at_ = Time::now();
     logged_tokens_ = progress.tokens;
     owner_->confirm();
-    for (const Instance& logger : experiment_.loggers) logger.on("log", metrics);
+    loggers_->send("log", metrics);
 }
 
 void TrainingRun::save() {
     if (saved_step_ == trainer_.progress.step) return;
     const Time::time_point started = Time::now();
     owner_->confirm();
-    for (const Instance& logger : experiment_.loggers) logger.on("flush", {});
+    loggers_->send("flush", {});
     checkpoints_.save(session_.engine, trainer_.progress, [this] { owner_->confirm(); });
     checkpoints_.prune(experiment_.checkpoint);
     record_state("running", "");

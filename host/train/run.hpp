@@ -3,15 +3,12 @@
 
 #include "store/owner.hpp"
 #include "store/run_record.hpp"
+#include "train/loggers.hpp"
 #include "train/probe.hpp"
+#include "train/signals.hpp"
 #include "train/trainer.hpp"
 
 namespace lathe::host {
-
-// From now on SIGTERM, SIGINT and SIGUSR1 make a run save and stop. A second SIGINT ends the process at once.
-void catch_stop_signals();
-// The name of the signal that has arrived, or null.
-const char* stop_signal();
 
 class TrainingRun {
 public:
@@ -45,7 +42,8 @@ private:
     Checkpoints checkpoints_;
     RunRecord record_;
     std::optional<Checkpoint> fork_point_;
-    std::optional<Owner> owner_;
+    std::unique_ptr<Owner> owner_;
+    std::optional<Loggers> loggers_;
     int64_t saved_step_ = -1;
     Time::time_point saved_at_, logged_at_;
     int64_t logged_tokens_ = 0;

@@ -1,6 +1,8 @@
 #include "session.hpp"
 
-#include <fmt/format.h>
+#include <numbers>
+
+#include "limits.hpp"
 
 namespace lathe::host {
 namespace {
@@ -18,11 +20,6 @@ Device open_device(const Experiment& experiment) {
 
 }  // namespace
 
-std::string in_binary_units(int64_t bytes) {
-    const double mebibytes = static_cast<double>(bytes) / (1U << 20U);
-    return mebibytes < 1024 ? fmt::format("{:.1f} MiB", mebibytes) : fmt::format("{:.2f} GiB", mebibytes / 1024);
-}
-
 Session::Session(const Experiment& experiment, Needs needs)
     : experiment(experiment),
       data(experiment, needs.synthetic, needs.vocab),
@@ -31,7 +28,8 @@ Session::Session(const Experiment& experiment, Needs needs)
       engine(device, experiment.train.graphs) {
     needs.evaluation = needs.evaluation && data.samples(LATHE_VALIDATION) > 0;
     std::vector<Blueprint> planned = blueprints(needs, experiment.train.micro_batch);
-    require_fit(needs, footprint_of(planned).total());
+    require_fit(experiment, device.facts(), footprint_of(planned).total(),
+                [&](int64_t micro_batch) { return footprint_of(blueprints(needs, micro_batch)).total(); });
     for (const Blueprint& blueprint : planned) {
         paths.insert(blueprint.paths.begin(), blueprint.paths.end());
         used.insert(blueprint.used.begin(), blueprint.used.end());
@@ -55,20 +53,6 @@ std::vector<Blueprint> Session::blueprints(Needs needs, int64_t micro_batch) con
     return planned;
 }
 
-void Session::require_fit(Needs needs, int64_t bytes) const {
-    const auto free = device.facts().get<int64_t>("free_memory", INT64_MAX);
-    if (bytes <= free) return;
-    std::string advice = "not even a micro-batch of 1 fits";
-    for (int64_t smaller = experiment.train.micro_batch - 1; smaller > 0; --smaller) {
-        if (experiment.train.batch % smaller != 0 || footprint_of(blueprints(needs, smaller)).total() > free) continue;
-        advice = text("micro_batch = ", smaller, " fits");
-        break;
-    }
-    experiment.section("train").reject("micro_batch",
-                                       text("the run needs ", in_binary_units(bytes), ", and ", device.name(), " has ",
-                                            in_binary_units(free), "; ", advice));
-}
-
 Strings Session::terms() const {
     constexpr std::string_view prefix = "total.";
     Strings names;
@@ -79,15 +63,9 @@ Strings Session::terms() const {
     return names;
 }
 
-int64_t Session::parameter_count() const {
-    int64_t count = 0;
-    for (const Variable& variable : engine.variables())
-        count += variable.storage == LATHE_PARAMETER ? variable.type.size() : 0;
-    return count;
-}
-
 Record Session::facts() const {
-    return Record(data.facts()).merge({{"batch", experiment.train.batch}, {"parameters", parameter_count()}});
+    return Record(data.facts())
+        .merge({{"batch", experiment.train.batch}, {"parameters", count_parameters(engine.variables()).total}});
 }
 
 Record Session::evaluate(int64_t batches) {
@@ -112,6 +90,10 @@ Record Session::evaluate(int64_t batches) {
     }
     Record metrics;
     for (size_t i = 0; i < names.size(); ++i) metrics.set("val_" + names[i], sums[i] / weight);
+    const auto loss = metrics.get<double>("val_loss");
+    metrics.set("val_perplexity", std::exp(loss));
+    if (data.facts().has("bytes_per_token"))
+        metrics.set("val_bits_per_byte", loss / std::numbers::ln2 / data.facts().get<double>("bytes_per_token"));
     return metrics.set("val_tokens", static_cast<int64_t>(weight));
 }
 

@@ -22,7 +22,7 @@ public:
 
     // What hooks are told at their start.
     Record facts() const;
-    int64_t parameter_count() const;
+
     // The variables called total.NAME, without that prefix.
     Strings terms() const;
 
@@ -37,11 +37,8 @@ public:
 
 private:
     std::vector<Blueprint> blueprints(Needs needs, int64_t micro_batch) const;
-    void require_fit(Needs needs, int64_t bytes) const;
 
     std::optional<Batch> validation_;
 };
-
-std::string in_binary_units(int64_t bytes);
 
 }  // namespace lathe::host

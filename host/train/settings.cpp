@@ -69,8 +69,8 @@ bool CheckpointSettings::is_milestone(int64_t step) const {
 }
 
 Selector::Selector(Options options)
-    : match_(options.get("match", Strings{"*"}, "Globs for the layers to take; * crosses dots")),
-      except_(options.get("except", Strings(), "Globs for the layers to leave out")),
+    : match_(options.get("match", Strings{"*"}, "Globs for the names to take; * crosses dots")),
+      except_(options.get("except", Strings(), "Globs for the names to leave out")),
       options_(options) {}
 
 bool Selector::selects(const std::string& name) const {
@@ -90,12 +90,12 @@ void Selector::require_use(const Strings& names, const std::string& kind) const 
         for (const std::string& pattern : patterns) {
             if (std::none_of(names.begin(), names.end(),
                              [&](const std::string& name) { return matches(pattern, name); })) {
-                options_.reject(key, text('"', pattern, "\" selects no ", kind, " layer", known));
+                options_.reject(key, text('"', pattern, "\" selects no ", kind, known));
             }
         }
     }
     if (std::none_of(names.begin(), names.end(), [&](const std::string& name) { return selects(name); })) {
-        options_.reject(match_.empty() ? "match" : "except", text("leaves no ", kind, " layer"));
+        options_.reject(match_.empty() ? "match" : "except", text("leaves no ", kind));
     }
 }
 

@@ -1,7 +1,7 @@
+#include "signals.hpp"
+
 #include <atomic>
 #include <csignal>
-
-#include "run.hpp"
 
 namespace lathe::host {
 namespace {

@@ -42,7 +42,18 @@ Record graph_settings(const Experiment& experiment, const Record& device, int64_
                                  {"training", training}});
 }
 
-Record Tracer::forward(Graph& graph) const {
+ParameterCounts count_parameters(const std::vector<Variable>& variables) {
+    ParameterCounts counts;
+    for (const Variable& variable : variables) {
+        if (variable.storage != LATHE_PARAMETER) continue;
+        counts.total += variable.type.size();
+        counts.non_embedding += variable.role == "embedding" || variable.role == "head" ? 0 : variable.type.size();
+    }
+    counts.active = counts.total;  // no layer routes its tokens
+    return counts;
+}
+
+Record Tracer::forward(Graph& graph, const LayerRules& rules) const {
     const auto samples = graph.settings().get<int64_t>("samples");
     graph.variable({"loss_scale", {f32, {}}});
     Record request = data_.facts();
@@ -52,7 +63,12 @@ Record Tracer::forward(Graph& graph) const {
     }
     Record outputs;
     region("model", "model", request, [&] {
-        outputs = experiment_.model.build(&graph, request);
+        try {
+            outputs = experiment_.model.build(&graph, request);
+        } catch (const BadInput& error) {
+            rules.blame(error);
+            throw;
+        }
         const Tensor loss = outputs.get("loss", Tensor());
         require(loss && loss.type() == Type{f32, {}}, "the model '", experiment_.model.plugin().name(),
                 "' must return \"loss\", an fp32 scalar");
@@ -61,19 +77,54 @@ Record Tracer::forward(Graph& graph) const {
     return outputs;
 }
 
+// Each parameter goes to the one group that selects it, or else to [optimizer] itself.
+void Tracer::optimise(Graph& graph) const {
+    const std::vector<Variable> parameters = parameters_of(graph);
+    Strings all;
+    std::vector<const Instance*> owners;
+    for (const Variable& parameter : parameters) {
+        all.push_back(parameter.name);
+        const Instance* group = owner_of(
+            parameter.name, experiment_.groups, [](const Instance& /*any*/) { return true; }, "selects ");
+        owners.push_back(group != nullptr ? group : &experiment_.optimizer);
+    }
+    std::vector<const Instance*> optimizers{&experiment_.optimizer};
+    for (const auto& [selector, optimizer] : experiment_.groups) {
+        selector.require_use(all, "parameter");
+        optimizers.push_back(&optimizer);
+    }
+    Record request;
+    for (const char* scalar : update_scalars) request.set(scalar, graph.variable({scalar, {f32, {}}}));
+    for (const Instance* optimizer : optimizers) {
+        Strings names, roles;
+        Tensors values, gradients;
+        for (size_t i = 0; i < parameters.size(); ++i) {
+            if (owners[i] != optimizer) continue;
+            names.push_back(parameters[i].name);
+            roles.push_back(parameters[i].role);
+            values.push_back(parameters[i].tensor);
+            gradients.push_back(graph.find(parameters[i].name + ".gradient"));
+        }
+        request.merge({{"table", optimizer->section().path()},
+                       {"names", names},
+                       {"roles", roles},
+                       {"parameters", values},
+                       {"gradients", gradients}});
+        if (!names.empty()) optimizer->build(&graph, request);
+    }
+}
+
 Blueprint Tracer::training(int64_t micro_batch) const {
     Graph graph(experiment_.registry(), graph_settings(experiment_, device_, micro_batch, true));
     const LayerRules rules(experiment_, graph);
-    const Record outputs = forward(graph);
+    const Record outputs = forward(graph, rules);
     rules.require_matches();
     accumulate_terms(graph, outputs);
 
     Gradients seeds = loss_seed(graph, outputs);
-    Strings names, roles;
+
     Tensors parameters, totals;
     for (const Variable& parameter : parameters_of(graph)) {
-        names.push_back(parameter.name);
-        roles.push_back(parameter.role);
         parameters.push_back(parameter.tensor);
         totals.push_back(seeds[parameter.tensor.id()] =
                              accumulator(graph, parameter.name + ".gradient", parameter.type.shape));
@@ -84,9 +135,7 @@ Blueprint Tracer::training(int64_t micro_batch) const {
         graph.assign(Phase::micro_batch, totals[i], gradients.at(parameters[i].id()));
     graph.keep(Phase::finish, "squared_norms", squared_norms(totals));
 
-    Record request{{"names", names}, {"roles", roles}, {"parameters", parameters}, {"gradients", totals}};
-    for (const char* scalar : update_scalars) request.set(scalar, graph.variable({scalar, {f32, {}}}));
-    experiment_.optimizer.build(&graph, request);
+    optimise(graph);
 
     fuse(graph);
     hoist(graph);
@@ -97,7 +146,7 @@ Blueprint Tracer::evaluation(int64_t micro_batch) const {
     Graph graph(experiment_.registry(), graph_settings(experiment_, device_, micro_batch, false));
     graph.frozen = true;
     const LayerRules rules(experiment_, graph);
-    accumulate_terms(graph, forward(graph));
+    accumulate_terms(graph, forward(graph, rules));
     rules.require_matches();
     fuse(graph);
     return make_blueprint(graph, {Phase::prepare, Phase::micro_batch});
@@ -107,7 +156,7 @@ Blueprint Tracer::probe(const std::string& output) const {
     Graph graph(experiment_.registry(), graph_settings(experiment_, device_, 1, false));
     graph.frozen = true;
     const LayerRules rules(experiment_, graph);
-    const Record outputs = forward(graph);
+    const Record outputs = forward(graph, rules);
     require(outputs.has(output), "the model '", experiment_.model.plugin().name(), "' does not return \"", output, '"');
     graph.keep(Phase::micro_batch, "probe." + output, outputs.get<Tensor>(output));
     fuse(graph);
@@ -118,7 +167,7 @@ Blueprint Tracer::inspection(int64_t micro_batch, bool fused) const {
     Graph graph(experiment_.registry(), graph_settings(experiment_, device_, micro_batch, true).set("fuse", fused));
     graph.frozen = true;
     const LayerRules rules(experiment_, graph);
-    const Record outputs = forward(graph);
+    const Record outputs = forward(graph, rules);
     auto tensors = graph.named();
     tensors.emplace_back("loss", outputs.get<Tensor>("loss"));
     for (const auto& [name, tensor] : tensors) graph.keep(Phase::micro_batch, "inspected." + name, tensor);

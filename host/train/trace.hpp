@@ -16,6 +16,8 @@ public:
     void require_matches() const;
     // After the backward pass: refuses a quantizer that nothing called.
     void require_use() const;
+    // Rejects the table of the linear layer that was being traced, if it has one.
+    void blame(const BadInput& error) const;
 
 private:
     const QuantizeTable* table_for(const std::string& layer) const;
@@ -25,6 +27,14 @@ private:
     const Graph& graph_;
     std::set<std::pair<std::string, std::string>> called_;
 };
+
+struct ParameterCounts {
+    int64_t total = 0;
+    int64_t non_embedding = 0;  // without the embedding and the head
+    int64_t active = 0;         // that act on each token
+};
+
+ParameterCounts count_parameters(const std::vector<Variable>& variables);
 
 // What every graph of an experiment is built for, on a device with these facts.
 Record graph_settings(const Experiment& experiment, const Record& device, int64_t samples, bool training);
@@ -43,11 +53,12 @@ public:
     // Keeps every named tensor, then every gradient in the order of the backward pass, as inspected.NAME.
     Blueprint inspection(int64_t micro_batch, bool fused) const;
 
-    // The rate, what the gradients are multiplied by, and the number of this update from 1.
-    static constexpr std::array update_scalars{"lr", "gradient_scale", "update"};
+    // The schedule's factor, what the gradients are multiplied by, and the number of this update from 1.
+    static constexpr std::array update_scalars{"factor", "gradient_scale", "update"};
 
 private:
-    Record forward(Graph& graph) const;
+    Record forward(Graph& graph, const LayerRules& rules) const;
+    void optimise(Graph& graph) const;
 
     const Experiment& experiment_;
     const Data& data_;

@@ -11,21 +11,6 @@ Batch make_batch(Session& session) {
 
 }  // namespace
 
-Limit step_limit(const Experiment& experiment, int64_t length, const Progress& from) {
-    const TrainSettings& train = experiment.train;
-    Limit first;
-    const auto consider = [&](const char* key, int64_t limit, int64_t used, int64_t each_step) {
-        if (limit == 0) return;
-        const int64_t steps = from.step + std::max<int64_t>(0, limit - used) / each_step;
-        if (steps == 0) experiment.section("train").reject(key, text("is less than one step, which takes ", each_step));
-        if (first.steps == 0 || steps < first.steps) first = {steps, key};
-    };
-    consider("steps", train.steps, from.step, 1);
-    consider("tokens", train.tokens, from.tokens, train.batch * length);
-    consider("micro_batches", train.micro_batches, from.micro_batches, train.accumulation());
-    return first;
-}
-
 Trainer::Trainer(Session& session)
     : session_(session), terms_(session.terms()), batches_{make_batch(session), make_batch(session)} {
     for (const Variable& variable : session.engine.variables()) {
@@ -96,12 +81,11 @@ std::string Trainer::find_non_finite() const {
 Record Trainer::update() {
     const Experiment& experiment = session_.experiment;
     const double norm = std::sqrt(std::accumulate(squared_norms_.begin(), squared_norms_.end(), 0.0));
-    const double rate = experiment.optimizer.facts().get<double>("lr") *
-                        experiment.schedule.on("factor", progress.clocks()).get<double>("factor");
+    const auto factor = experiment.schedule.on("factor", progress.clocks()).get<double>("factor");
     skip_cause_ = weight_ > 0 ? find_non_finite() : "the batch has no target";
     if (skip_cause_.empty()) {
         const double clip = experiment.train.clip > 0 ? std::min(1.0, experiment.train.clip / (norm + 1e-6)) : 1;
-        const std::array values{rate, clip, static_cast<double>(++progress.updates)};
+        const std::array values{factor, clip, static_cast<double>(++progress.updates)};
         for (size_t i = 0; i < values.size(); ++i) {
             scalars_[i] = static_cast<float>(values.at(i));
             session_.device.copy(session_.engine.address(Tracer::update_scalars.at(i)), &scalars_[i], sizeof(float));
@@ -118,7 +102,7 @@ Record Trainer::update() {
 
     Record metrics{{"step", progress.step}, {"tokens", progress.tokens}};
     for (size_t i = 0; i < terms_.size() && weight_ > 0; ++i) metrics.set(terms_[i], sums_[i] / weight_);
-    metrics.merge({{"lr", rate}, {"grad_norm", norm}});
+    metrics.merge({{"lr", factor * experiment.optimizer.facts().get<double>("lr")}, {"grad_norm", norm}});
     if (!skip_cause_.empty()) metrics.set("skipped", true);
     return metrics;
 }

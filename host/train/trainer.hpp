@@ -3,18 +3,10 @@
 
 #include <future>
 
-#include "store/checkpoint.hpp"
+#include "train/limits.hpp"
 #include "train/session.hpp"
 
 namespace lathe::host {
-
-// The step at which the first of the counted limits is reached, and its key. Zero where there is none.
-struct Limit {
-    int64_t steps = 0;
-    std::string key;
-};
-
-Limit step_limit(const Experiment& experiment, int64_t length, const Progress& from = {});
 
 class Trainer {
 public:

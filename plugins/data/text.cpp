@@ -43,7 +43,7 @@ public:
             }
         }
         return windows_.open(request, std::move(stream), 256)
-            .merge({{"bytes", true}, {"fingerprint", text(std::hex, fingerprint)}});
+            .merge({{"bytes", true}, {"bytes_per_token", 1.0}, {"fingerprint", text(std::hex, fingerprint)}});
     }
 
     double fill(Split split, int64_t first, std::span<const LatheArray> fields) const {

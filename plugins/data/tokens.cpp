@@ -1,4 +1,4 @@
-// Flat token files: nanoGPT's bare ids, and llm.c's, which follow a header of 256 words.
+// Flat token files: those of `lathe prepare`, nanoGPT's bare ids, and llm.c's, which follow a header of 256 words.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -8,6 +8,7 @@
 #include <cstring>
 #include <filesystem>
 
+#include "manifest.hpp"
 #include "windows.hpp"
 
 namespace lathe {
@@ -30,7 +31,9 @@ constexpr int64_t stretch_ids = 1024;
 class Tokens {
 public:
     explicit Tokens(Options& options)
-        : patterns_(options.get("files", Strings(), "Token files or globs, joined in this order", Options::path)),
+        : folder_(options.get("folder", "", "What `lathe prepare` wrote; no other key but `length` is then needed",
+                              Options::path)),
+          patterns_(options.get("files", Strings(), "Token files or globs, joined in this order", Options::path)),
           validation_patterns_(
               options.get("val_files", Strings(), "Validation files, instead of a split", Options::path)),
           bits_(
@@ -38,6 +41,10 @@ public:
           vocab_(options.count("vocab", 0, "Of the tokenizer; 0 takes the header's, or else the model's", 0)),
           windows_(options),
           options_(options) {
+        const bool described = !patterns_.empty() || !validation_patterns_.empty() || bits_ != 0 || vocab_ != 0 ||
+                               !windows_.has_default_split();
+        if (!folder_.empty() && described)
+            options.reject("folder", "has a manifest, so files, val_files, split, bits and vocab must be left out");
         if (bits_ != 0 && bits_ != 16 && bits_ != 32) options.reject("bits", "must be 16 or 32");
         if (vocab_ > INT32_MAX) options.reject("vocab", text("must be at most ", INT32_MAX));
         if (!validation_patterns_.empty() && !windows_.has_default_split())
@@ -46,7 +53,10 @@ public:
 
     Record open(const Record& request) {
         model_vocab_ = request.get<int64_t>("vocab");
-        if (request.get<bool>("synthetic")) return windows_.open(request, {}, vocab());
+        const bool synthetic = request.get<bool>("synthetic");
+        if (!folder_.empty() && (!synthetic || std::filesystem::exists(folder_ + "/manifest.json")))
+            return open_folder(request);
+        if (synthetic) return windows_.open(request, {}, vocab());
         for (const std::string& path : expand_files(options_, "files", patterns_)) add("files", path);
         const int64_t boundary = validation_patterns_.empty() ? -1 : stream_.size();
         if (boundary >= 0) {
@@ -62,9 +72,25 @@ public:
     }
 
 private:
+    Record open_folder(const Record& request) {
+        const Manifest manifest(options_, folder_);
+        vocab_ = manifest.vocab;
+        bits_ = manifest.bits;
+        if (request.get<bool>("synthetic")) return windows_.open(request, {}, vocab_);
+        add("folder", manifest.training.path);
+        const Manifest::Part& validation = manifest.validation;
+        if (validation.tokens > 0) add("folder", validation.path);
+        Record facts = windows_.open(request, stream_, vocab_, manifest.training.tokens);
+        if (validation.text_bytes > 0)
+            facts.set("bytes_per_token",
+                      static_cast<double>(validation.text_bytes) / static_cast<double>(validation.tokens));
+        return facts.set("fingerprint", text(manifest.training.checksum.substr(0, 16), '-',
+                                             validation.checksum.substr(0, 16), '-', std::hex, fingerprint_));
+    }
+
     int64_t vocab() const {
         if (vocab_ == 0 && model_vocab_ == 0)
-            options_.reject("vocab", "is needed, since neither a file header nor the model gives it");
+            options_.reject("vocab", "no manifest or file header gives the vocabulary; set model.vocab");
         return vocab_ > 0 ? vocab_ : model_vocab_;
     }
 
@@ -120,6 +146,7 @@ private:
         }
     }
 
+    std::string folder_;
     Strings patterns_;
     Strings validation_patterns_;
     int64_t bits_;
@@ -131,7 +158,7 @@ private:
     uint64_t fingerprint_ = 0;
 };
 
-LATHE_PLUGIN(data_source<Tokens>({"tokens", "nanoGPT and llm.c token files, memory-mapped"}));
+LATHE_PLUGIN(data_source<Tokens>({"tokens", "A prepared folder, or nanoGPT and llm.c token files, memory-mapped"}));
 
 }  // namespace
 }  // namespace lathe

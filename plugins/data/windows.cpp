@@ -1,6 +1,7 @@
 #include "windows.hpp"
 
 #include <glob.h>
+#include <xxhash.h>
 
 #include <bit>
 #include <cstring>
@@ -95,13 +96,27 @@ Record Windows::open(const Record& request, Stream stream, int64_t vocab, int64_
     if (by_shares)
         boundary = static_cast<int64_t>(static_cast<double>(stream_.size()) * shares_[0] / (shares_[0] + shares_[1]));
     training_ = range_of(0, boundary);
-    validation_ = shares_[1] > 0 ? range_of(boundary, stream_.size()) : Range();
-    if (training_.windows < 1 || (shares_[1] > 0 && validation_.windows < 1)) {
+    const bool validates = by_shares ? shares_[1] > 0 : boundary < stream_.size();
+    validation_ = validates ? range_of(boundary, stream_.size()) : Range();
+    if (training_.windows < 1 || (validates && validation_.windows < 1)) {
         options_.reject(by_shares ? "split" : "length",
                         text("leaves ", training_.size, " tokens for training and ", validation_.size,
                              " for validation, and a sample needs ", length_ + 1));
     }
-    return facts.merge({{"training_samples", training_.windows}, {"validation_samples", validation_.windows}});
+    return facts.merge({{"training_samples", training_.windows},
+                        {"validation_samples", validation_.windows},
+                        {"validation_set", validation_hash()}});
+}
+
+// Of the split's size and its first samples.
+std::string Windows::validation_hash() const {
+    std::vector<int32_t> ids(length_);
+    auto hash = static_cast<uint64_t>(validation_.size);
+    for (int64_t sample = 0; sample < std::min<int64_t>(validation_.windows, 64); ++sample) {
+        stream_.read(start_of(Split::validation, sample), ids, vocab_);
+        hash = XXH3_64bits_withSeed(ids.data(), ids.size() * sizeof ids[0], hash);
+    }
+    return text(std::hex, hash);
 }
 
 // Each epoch of training has its own order and moves all windows by its own offset, around the end of the range.

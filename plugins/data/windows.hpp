@@ -48,6 +48,7 @@ private:
     };
 
     Range range_of(int64_t first, int64_t end) const;
+    std::string validation_hash() const;
     int64_t start_of(Split split, int64_t sample) const;
 
     int64_t length_;

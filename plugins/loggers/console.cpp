@@ -20,6 +20,8 @@ public:
         : period_(
               options.amount("seconds", 10, "The least time between plain lines, but for those with an evaluation")) {}
 
+    static Record facts() { return {{"in_step", true}}; }
+
     void start(const Record& run) {
         total_ = run.get<int64_t>("steps");
         first_step_ = run.get<int64_t>("step");

@@ -5,7 +5,8 @@
 #include <filesystem>
 #include <fstream>
 #include <lathe/hook.hpp>
-#include <nlohmann/json.hpp>
+
+#include "json_line.hpp"
 
 namespace lathe {
 namespace {
@@ -33,29 +34,15 @@ public:
         if (file_ >= 0) close(file_);
     }
 
+    static Record facts() { return {{"in_step", true}}; }
+
     void start(const Record& run) {
         path_ = std::filesystem::path(run.get<std::string>("directory")) / "metrics.jsonl";
         file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
         ensure(file_ >= 0 && ftruncate(file_, bytes_through(path_, run.get<int64_t>("step"))) == 0);
     }
 
-    void log(const Record& metrics) {
-        Json object;
-        for (const auto& entry : metrics) {
-            std::visit(
-                [&](const auto& value) {
-                    if constexpr (std::is_constructible_v<Json, decltype(value)>) object[entry.first] = value;
-                },
-                entry.second);
-        }
-        const std::string line = object.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
-        for (std::string_view rest = line; !rest.empty();) {
-            const ssize_t written = write(file_, rest.data(), rest.size());
-            ensure(written >= 0);
-            rest.remove_prefix(written);
-        }
-    }
-
+    void log(const Record& metrics) { ensure(write_all(file_, json_line(metrics))); }
     void flush() { ensure(fsync(file_) == 0); }
 
 private:

@@ -1,4 +1,4 @@
-#include <lathe/op.hpp>
+#include "common.hpp"
 
 namespace lathe {
 namespace {
@@ -6,43 +6,21 @@ namespace {
 class AdamW {
 public:
     explicit AdamW(Options& options)
-        : rate_(options.amount("lr", 1e-3, "The peak learning rate")),
-          betas_(options.get("betas", Floats{0.9, 0.95}, "Decay of the first and second moment")),
-          epsilon_(options.amount("epsilon", 1e-8, "Added outside the square root")),
-          decay_(options.amount("weight_decay", 0.1, "Decoupled; on matrices, not on embeddings, the head or gains")) {
-        const auto valid = [](double beta) { return beta >= 0 && beta < 1; };
-        if (betas_.size() != 2 || !valid(betas_[0]) || !valid(betas_[1])) {
-            options.reject("betas", "must be two numbers from 0 up to, but not including, 1");
-        }
-    }
+        : rate_(options.amount("lr", 1e-3, "The peak learning rate")), adam_(options), decay_(options, 0.1) {}
 
     Record facts() const { return {{"lr", rate_}}; }
 
     Record build(const Record& request) const {
-        const auto names = request.get<Strings>("names");
-        const auto roles = request.get<Strings>("roles");
-        const auto parameters = request.get<Tensors>("parameters");
-        const auto gradients = request.get<Tensors>("gradients");
-        Record attributes{{"beta1", betas_[0]}, {"beta2", betas_[1]}, {"epsilon", epsilon_}};
-        const Tensor corrections = emit("adam_corrections", {request.get<Tensor>("update")}, attributes)[0];
-        for (size_t i = 0; i < parameters.size(); ++i) {
-            const Tensors updated{parameters[i], state(names[i] + ".adam_m", fill(parameters[i].shape(), 0)),
-                                  state(names[i] + ".adam_v", fill(parameters[i].shape(), 0))};
-            Tensors operands = updated;
-            operands.insert(operands.end(), {gradients[i], request.get<Tensor>("lr"),
-                                             request.get<Tensor>("gradient_scale"), corrections});
-            const Tensors results =
-                emit("adamw", operands, attributes.set("decay", roles[i] == "matrix" ? decay_ : 0.0));
-            for (size_t k = 0; k < updated.size(); ++k) assign(updated[k], results[k], Each::update);
-        }
+        const Update update(request);
+        decay_.note_if_idle(update);
+        adam_.apply(update, update.parameters, rate_, decay_);
         return {};
     }
 
 private:
     double rate_;
-    Floats betas_;
-    double epsilon_;
-    double decay_;
+    Adam adam_;
+    WeightDecay decay_;
 };
 
 Tensors update_case() {

@@ -72,7 +72,7 @@ struct Mxfp4 : Mask {
     LATHE_HOST_DEVICE float quantize(Span<const float> z, Span<E2M1> q, Rng rng) const {
         const float scale = scale_of(z);
         const float to_grid = static_cast<float>(Scale::headroom) / scale;
-        if (stochastic) {
+        if (stochastic) {  // NOLINT(bugprone-branch-clone): it does not look into OpenMP loops
             LATHE_LANES
             for (int i = 0; i < format.block; ++i) q[i].value = E2M1::stochastic(z[i] * to_grid, rng.uniform(i)).value;
         } else {

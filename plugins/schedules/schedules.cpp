@@ -1,6 +1,7 @@
 #include <cmath>
 #include <lathe/hook.hpp>
 #include <numbers>
+#include <optional>
 
 namespace lathe {
 namespace {
@@ -10,24 +11,30 @@ double half_cosine(double from, double to, double progress) {
     return to + (from - to) * (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
 
+double read_length(Options& options, const char* key, double fallback) {
+    const double length = options.amount(key, fallback, "Below 1, a share of the run; otherwise a count of steps");
+    if (length >= 1 && length != std::floor(length))
+        options.reject(key, "must be a share below 1 or a whole count of steps");
+    return length;
+}
+
+// 0.29 x 100 falls just short of 29.
+double in_steps(double length, double total) { return length < 1 ? std::floor(length * total + 1e-9) : length; }
+
 // The last step of the warm-up runs at the full rate.
 class WarmUp {
 public:
     explicit WarmUp(Options& options)
-        : length_(options.amount("warmup", 0, "Below 1, a share of the run; otherwise a count of steps")),
+        : length_(read_length(options, "warmup", 0)),
           cosine_(options.choice("warmup_shape", {"cosine", "linear"}, "How the rate rises") == "cosine"),
           from_(options.amount("warmup_from", 0.01, "The first step's share of the peak rate", 1)),
-          options_(options) {
-        if (length_ >= 1 && length_ != std::floor(length_))
-            options.reject("warmup", "must be a share below 1 or a whole count of steps");
-    }
+          options_(options) {}
 
     void start(const Record& run) {
         const auto total = static_cast<double>(run.get<int64_t>("steps"));
         if (total == 0 && length_ > 0 && length_ < 1)
             options_.reject("warmup", "a share needs a limit in steps, tokens or micro-batches");
-        // 0.29 x 100 falls just short of 29.
-        steps_ = length_ < 1 ? std::floor(length_ * total + 1e-9) : length_;
+        steps_ = in_steps(length_, total);
     }
 
     double steps() const { return steps_; }
@@ -58,34 +65,69 @@ private:
     WarmUp warm_up_;
 };
 
-class Cosine {
+enum class Fall { linear, cosine, square_root };
+
+// A warm-up, the peak rate for as long as the decay leaves, and then the decay, whose last step runs at the floor.
+class Decaying {
 public:
-    explicit Cosine(Options& options)
+    Decaying(Options& options, Fall fall, double floor)
         : warm_up_(options),
-          floor_(options.amount("floor", 0.1, "The last step's share of the peak rate", 1)),
+          fall_(fall),
+          floor_(options.amount("floor", floor, "The last step's share of the peak rate", 1)),
           options_(options) {}
 
     void start(const Record& run) {
         total_ = static_cast<double>(run.get<int64_t>("steps"));
         if (total_ == 0) options_.reject("type", "needs a limit in steps, tokens or micro-batches");
         warm_up_.start(run);
+        decay_start_ = length_ ? total_ - in_steps(*length_, total_) : warm_up_.steps();
+        if (decay_start_ < warm_up_.steps())
+            options_.reject("decay", text("overlaps the warm-up in a run of ", total_, " steps"));
     }
 
     double factor(const Record& clocks) const {
         const double done = steps_done(clocks);
-        if (done < warm_up_.steps()) return warm_up_.factor(done);
-        return half_cosine(1, floor_, std::min(1.0, (done - warm_up_.steps() + 1) / (total_ - warm_up_.steps())));
+        if (done < decay_start_) return warm_up_.factor(done);
+        const double progress = std::min(1.0, (done - decay_start_ + 1) / (total_ - decay_start_));
+        if (fall_ == Fall::cosine) return half_cosine(1, floor_, progress);
+        return floor_ + (1 - floor_) * (1 - (fall_ == Fall::linear ? progress : std::sqrt(progress)));
     }
+
+protected:
+    std::optional<double> length_;  // by default all that follows the warm-up
 
 private:
     WarmUp warm_up_;
+    Fall fall_;
     double floor_;
     Options options_;
     double total_ = 0;
+    double decay_start_ = 0;
+};
+
+struct Cosine : Decaying {
+    explicit Cosine(Options& options) : Decaying(options, Fall::cosine, 0.1) {}
+};
+
+struct Linear : Decaying {
+    explicit Linear(Options& options) : Decaying(options, Fall::linear, 0) {}
+};
+
+struct WarmUpStableDecay : Decaying {
+    explicit WarmUpStableDecay(Options& options) : Decaying(options, read_fall(options), 0) {
+        length_ = read_length(options, "decay", 0.2);
+    }
+
+    static Fall read_fall(Options& options) {
+        const std::string shape = options.choice("decay_shape", {"linear", "cosine", "sqrt"}, "How the rate falls");
+        return shape == "linear" ? Fall::linear : shape == "cosine" ? Fall::cosine : Fall::square_root;
+    }
 };
 
 LATHE_PLUGIN(schedule<Constant>({"constant", "The peak rate, after a warm-up"}),
-             schedule<Cosine>({"cosine", "A warm-up, then half a cosine down to the floor"}));
+             schedule<Cosine>({"cosine", "A warm-up, then half a cosine down to the floor"}),
+             schedule<Linear>({"linear", "A warm-up, then a straight line down to the floor"}),
+             schedule<WarmUpStableDecay>({"wsd", "A warm-up, the peak rate, and a decay over the last steps"}));
 
 }  // namespace
 }  // namespace lathe

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import torch
@@ -92,3 +93,33 @@ class Training(unittest.TestCase):
         for model in (["model.tied=true"], ["train.fuse=false"]):
             with self.subTest(model):
                 self.compare(model, adamw, make)
+
+    def test_sgd_with_a_group_of_its_own_rate_and_one_of_another_type(self):
+        def make(weights):
+            matrices, _ = split(weights)
+            gains = [value for value in weights.values() if value.dim() == 1]
+            groups = [{"params": matrices}, {"params": [weights["head.weight"]], "weight_decay": 0}]
+            groups.append({"params": gains, "lr": 0.5})
+            sgd = torch.optim.SGD(groups, 0.1, 0.9, weight_decay=0.05, nesterov=True)
+            return [sgd, torch.optim.AdamW([weights["embed.weight"]], 1e-2, (0.9, 0.95), weight_decay=0)]
+
+        sgd = "optimizer={type='sgd', lr=0.1, momentum=0.9, nesterov=true, weight_decay=0.05}"
+        gains = "optimizer.groups.gains={match='*norm.weight', lr=0.5, decay='all'}"
+        self.compare([], [sgd, gains, "optimizer.groups.table={match='embed.*', type='adamw', lr=1e-2}"], make)
+
+    def compare_muon(self, nesterov, adjust_lr, tolerance):
+        def make(weights):
+            matrices, others = split(weights)
+            muon = torch.optim.Muon(matrices, 0.02, nesterov=nesterov, adjust_lr_fn=adjust_lr)
+            return [muon, torch.optim.AdamW(others, 1e-3, (0.9, 0.95), weight_decay=0)]
+
+        muon = f"optimizer={{type='muon', nesterov={str(nesterov).lower()}, adjust_lr='{adjust_lr}'}}"
+        self.compare([], [muon], make, tolerance)
+
+    def test_muon_within_the_noise_of_pytorchs_bf16_iterations(self):
+        self.compare_muon(True, "original", 0.1)
+
+    def test_muon_closely_once_pytorch_iterates_in_float64(self):
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            self.compare_muon(True, "original", 1e-3)
+            self.compare_muon(False, "match_rms_adamw", 1e-3)

@@ -1,4 +1,7 @@
-// Ops with one fault each, for `lathe check` to find, and schemes for regions that no built-in claims.
+// Ops and loggers with one fault each, and a scheme for regions that no built-in claims.
+#include <unistd.h>
+
+#include <lathe/hook.hpp>
 #include <lathe/kernel.hpp>
 #include <lathe/op.hpp>
 #include <lathe/scheme.hpp>
@@ -39,7 +42,16 @@ struct SkipBlock {
     }
 };
 
-LATHE_PLUGIN(doubling("sound", double_kernel<0>, scaled_gradient<200>),
+struct Throwing {
+    static void log(const Record& /*metrics*/) { throw Error("no luck"); }
+};
+
+struct Stalling {
+    static void log(const Record& /*metrics*/) { sleep(100'000); }
+};
+
+LATHE_PLUGIN(logger<Throwing>({"throwing"}), logger<Stalling>({"stalling"}),
+             doubling("sound", double_kernel<0>, scaled_gradient<200>),
              doubling("overrun", double_kernel<-1>, scaled_gradient<200>),
              doubling("unfinished", double_kernel<1>, scaled_gradient<200>),
              doubling("steep", double_kernel<0>, scaled_gradient<210>),

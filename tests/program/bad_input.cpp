@@ -26,6 +26,9 @@ TEST_CASE_FIXTURE(Scratch, "a mistake in a file is named with its line, key and 
     refuse_lines("[train]\nsteps = 0", {"needs a limit"});
     refuse_lines("[train]\ndevice = 'tpu'", {"bad.toml:3: train.device = \"tpu\""});
     refuse_lines("[train]\nautotune = true", {"train.autotune = true", "deterministic = false"});
+    refuse_lines("[optimizer.groups.a]\nmatch = 'embedding*'", {"bad.toml:3", "selects no parameter", "embed.weight"});
+    refuse_lines("[optimizer.groups.a]\n[optimizer.groups.b]\nmatch = 'head*'",
+                 {"head.weight", "[optimizer.groups.a]"});
     refuse_lines("[train\n", {"bad.toml:2"});
     refuse_lines("[backward]\ntype = 'EW_EtX'", {"backward.type", "named table"});
     CHECK(!fs::exists(directory / "runs"));

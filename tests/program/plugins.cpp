@@ -90,4 +90,13 @@ TEST_CASE_FIXTURE(Scratch, "an outside scheme can replace the gradient of a whol
            {"blocks.1.qkv", "[backward.skip_block] already replaces"});
 }
 
+TEST_CASE_FIXTURE(Scratch, "a logger that fails or stalls is a warning") {
+    environment = {plugin_path("faulty")};
+    const Outcome outcome = succeed("run tiny.toml --out a --set loggers.throwing={} --set loggers.stalling={}");
+    CHECK_CONTAINS(outcome.errors, "[loggers.throwing] has failed");
+    CHECK_CONTAINS(outcome.errors, "faulty.so): no luck");
+    CHECK_CONTAINS(outcome.errors, "[loggers.stalling] has stalled");
+    CHECK(metrics("a").size() == 6);
+}
+
 TEST_SUITE_END();

@@ -22,7 +22,8 @@ TEST_CASE_FIXTURE(Scratch, "a Quartet run that is killed twice, and stopped once
         Process run(directory, command(long_run + "broken"));
         wait_for_step("broken", step);
         run.signal(signal);
-        REQUIRE(run.wait().status == (signal == SIGKILL ? 128 + SIGKILL : 75));
+        const Outcome outcome = run.wait();
+        REQUIRE_MESSAGE(outcome.status == (signal == SIGKILL ? 128 + SIGKILL : 75), outcome.errors);
         if (step == 10) write("broken/metrics.jsonl", read("broken/metrics.jsonl") + R"({"step":99,"lo)");
     }
     const Json stopped = json("broken/run.json");

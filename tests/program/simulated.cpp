@@ -96,4 +96,13 @@ TEST_CASE_FIXTURE(Simulated, "a run that cannot fit names a micro-batch that doe
     refuse(run, {"train.micro_batch", "the run needs", "micro_batch = 64 fits"});
 }
 
+TEST_CASE_FIXTURE(Simulated, "a grid spreads over the visible GPUs, small runs side by side, and plans their arena") {
+    environment.insert(environment.end(), {"LATHE_SIMULATED_CARDS=2", "CUDA_VISIBLE_DEVICES=3,5"});
+    write("g.toml", "extends = 'tiny.toml'\n[train]\nsteps = 1\ndevice = 'simulated'\n[grid.axes]\nseed = [0, 1, 2]");
+    CHECK_CONTAINS(succeed("grid g.toml").out,
+                   "start    seed-0 on simulated 3\nstart    seed-1 on simulated 5\nstart    seed-2 on simulated 3\n");
+    CHECK(Json::parse(succeed("plan g.toml --json").out)["runs"][0]["arena_bytes"] ==
+          json("runs/g/seed-0/run.json")["arena_bytes"]);
+}
+
 TEST_SUITE_END();

@@ -88,20 +88,23 @@ const char* cudaGetErrorString(cudaError_t error) {
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaGetDeviceCount(int* count) {
-    return *count = static_cast<int>(simulated::setting("LATHE_SIMULATED_COUNT", 1)), cudaSuccess;
+    return *count = static_cast<int>(simulated::setting("LATHE_SIMULATED_CARDS", 1)), cudaSuccess;
 }
 cudaError_t cudaRuntimeGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaDriverGetVersion(int* version) { return cudaRuntimeGetVersion(version); }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int /*device*/) {
     std::snprintf(card->name, sizeof card->name, "simulated sm_%d", simulated::architecture());
+    card->totalGlobalMem = simulated::setting("LATHE_SIMULATED_MEMORY", int64_t{8} << 30U);
     card->major = simulated::architecture() / 10;
     card->minor = simulated::architecture() % 10;
     return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-    *free = *total = simulated::setting("LATHE_SIMULATED_MEMORY", int64_t{8} << 30U);
+    cudaDeviceProp card{};
+    cudaGetDeviceProperties(&card, 0);
+    *free = *total = card.totalGlobalMem;
     return cudaSuccess;
 }
 

@@ -3,6 +3,7 @@
 // other time, and a recording fails on an allocation or a wait.
 //
 //   LATHE_SIMULATED_SM      the architecture (default 90)
+//   LATHE_SIMULATED_CARDS   how many GPUs it reports
 //   LATHE_SIMULATED_MEMORY  free bytes
 //   LATHE_SIMULATED_COUNTS  a file that receives the counts of waits and replays at exit
 #pragma once

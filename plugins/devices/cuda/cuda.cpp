@@ -7,10 +7,29 @@ namespace {
 
 using cuda::check;
 
+constexpr const char* visibility = "CUDA_VISIBLE_DEVICES";
+
+Record abilities(int64_t architecture) {
+    return {{"architecture", architecture}, {"fp8_products", architecture >= 89}, {"autotunes", true}};
+}
+
+// What selects each GPU in a child process. A scheduler may already have narrowed them, by number or UUID.
+Strings visible_names(int count) {
+    const char* narrowed = std::getenv(visibility);
+    std::istringstream listed(narrowed != nullptr ? narrowed : "");
+    Strings names(count);
+    for (int i = 0; i < count; ++i) {
+        if (!std::getline(listed, names[i], ',')) names[i] = text(i);
+    }
+    return names;
+}
+
 // The first visible GPU, with all work on one stream.
 class Cuda {
 public:
-    Cuda() = default;
+    explicit Cuda(Options& options)
+        : survey_(options.get("survey", false, "Only describe the GPUs, and occupy none")),
+          assumed_(options.count("assume", 0, "The architecture to describe where there is no GPU", 0)) {}
     Cuda(const Cuda&) = delete;
     Cuda& operator=(const Cuda&) = delete;
     ~Cuda() {
@@ -22,25 +41,28 @@ public:
     Record open() {
         int count = 0;
         const cudaError_t status = cudaGetDeviceCount(&count);
+        if (status != cudaSuccess && assumed_ > 0)
+            return abilities(assumed_).set("hardware", text("assumed to be sm_", assumed_));
         if (status != cudaSuccess) return {{"unavailable", cudaGetErrorString(status)}};
         cudaDeviceProp card{};
         check(cudaGetDeviceProperties(&card, 0), "reading the GPU's properties");
-        check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
-        size_t free = 0;
-        size_t total = 0;
-        check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
+        size_t free = card.totalGlobalMem;
+        if (!survey_) {
+            check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+            size_t total = 0;
+            check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
+        }
         int runtime = 0;
         int driver = 0;
         check(cudaRuntimeGetVersion(&runtime), "reading the runtime's version");
         check(cudaDriverGetVersion(&driver), "reading the driver's version");
-        const int architecture = 10 * card.major + card.minor;
-        return {{"hardware", std::string(card.name)},
-                {"architecture", architecture},
-                {"fp8_products", architecture >= 89},
-                {"autotunes", true},
-                {"cuda_runtime", runtime},
-                {"cuda_driver", driver},
-                {"free_memory", static_cast<int64_t>(free) - library_reserve}};
+        Record facts = abilities(10 * card.major + card.minor);
+        facts.merge({{"hardware", std::string(card.name)},
+                     {"cuda_runtime", runtime},
+                     {"cuda_driver", driver},
+                     {"free_memory", static_cast<int64_t>(free) - library_reserve}});
+        if (survey_) facts.merge({{"units", visible_names(count)}, {"unit_variable", visibility}, {"side_by_side", 4}});
+        return facts;
     }
 
     void* stream() const { return stream_; }
@@ -88,6 +110,8 @@ private:
     // For the code and handles that cuBLASLt and cuDNN load at their first call.
     static constexpr int64_t library_reserve = int64_t{512} << 20U;
 
+    bool survey_;
+    int64_t assumed_;
     cudaStream_t stream_ = nullptr;
 };
 

@@ -41,6 +41,9 @@ Record dispatch(T& hook, std::string_view event, const Record& facts, const Run&
     if constexpr (requires { hook.flush(); }) {
         if (event == "flush") hook.flush();
     }
+    if constexpr (requires { hook.finish(); }) {
+        if (event == "finish") hook.finish();
+    }
     return {};
 }
 
@@ -64,7 +67,8 @@ Plugins schedule(const About& about) {
     return detail::hook<T>("schedule", about);
 }
 
-// T has `log(const Record& metrics)`, and may have `flush()`, which precedes each checkpoint.
+// T has `log(const Record& metrics)`, and may have `flush()`, which precedes each checkpoint, and `finish()`. It runs
+// on a thread of its own, and after a resume is first given the steps so far. With the fact "in_step" it gets neither.
 template <class T>
 Plugins logger(const About& about) {
     return detail::hook<T>("logger", about);

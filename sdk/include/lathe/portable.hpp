@@ -21,8 +21,10 @@
 
 #if defined(__CUDA_ARCH__)
 #define LATHE_UNROLL _Pragma("unroll")
-#else
+#elif defined(__clang__) || defined(__CUDACC__)
 #define LATHE_UNROLL
+#else
+#define LATHE_UNROLL _Pragma("GCC unroll 8")
 #endif
 
 #ifndef LATHE_DEVICE_NAME

@@ -57,6 +57,14 @@ public:
         return philox({static_cast<uint32_t>(index), static_cast<uint32_t>(index >> 32U), step_, micro_batch_}, key_);
     }
 
+    LATHE_HOST_DEVICE void write_words(uint64_t index, uint32_t* four) const {
+        const Words drawn = words(index);
+        four[0] = drawn.a;
+        four[1] = drawn.b;
+        four[2] = drawn.c;
+        four[3] = drawn.d;
+    }
+
     LATHE_HOST_DEVICE uint64_t below(uint64_t index, uint64_t end) const {
         const Words bits = words(index);
         return (uint64_t{bits.a} << 32U | bits.b) % end;

@@ -71,7 +71,7 @@ typedef struct LatheData {
                         double* weight);
 } LatheData;
 
-/* Schedules, loggers and evaluators. */
+/* Schedules, loggers and evaluators. A logger without the fact "in_step" gets its events on a thread of its own. */
 #define LATHE_HOOK_TABLE "lathe.hook/1"
 typedef struct LatheHook {
     uint32_t size;

@@ -62,33 +62,43 @@ struct Rotation {
 // The draws that round the spans of one operand. On activations they follow the sample, not the micro-batch.
 class RoundingDraws {
 public:
+    static constexpr int words_per_span = span / 2;
+
     RoundingDraws(const Record& attributes, bool along_columns, int64_t columns)
         : name_(hash_name(attributes.get<std::string>("name") + (along_columns ? ".columns" : ".rows"))),
           rows_per_sample_(attributes.get<int64_t>("rows_per_sample")),
           columns_(columns),
           along_columns_(along_columns) {}
 
-    // For the span that starts at (row, column) of the unquantized matrix. Each value gets 16 bits.
+    // For the span that starts at (row, column) of the unquantized matrix.
     LATHE_HOST_DEVICE Pack<span> at(const Clock& clock, int64_t row, int64_t column) const {
+        uint32_t bits[words_per_span];
+        fill<1>(clock, row, column, bits);
+        return uniforms(bits);
+    }
+
+    // The words of that span and its neighbours across the quantized axis. The CPU needs many to fill its vectors.
+    template <int spans>
+    LATHE_HOST_DEVICE void fill(const Clock& clock, int64_t row, int64_t column, uint32_t* bits) const {
         const Draws draws(name_, clock.seed, clock.step, rows_per_sample_ > 0 ? 0 : clock.micro_batch);
         const auto global_row = static_cast<uint64_t>(row + clock.first_sample * rows_per_sample_);
-        const uint64_t index =
+        const uint64_t first =
             along_columns_ ? global_row / span * columns_ + column : (global_row * columns_ + column) / span;
-        uint32_t bits[span / 2];
-        LATHE_UNROLL
-        for (int call = 0; call < 4; ++call) {
-            const Words words = draws.words(4 * index + call);
-            bits[call] = words.a;
-            bits[call + 4] = words.b;
-            bits[call + 8] = words.c;
-            bits[call + 12] = words.d;
+        const auto stride = static_cast<uint32_t>(along_columns_ ? 1 : columns_ / span);
+        LATHE_LANES
+        for (int call = 0; call < 4 * spans; ++call) {
+            const auto own = static_cast<uint32_t>(call);
+            draws.write_words(4 * first + (4 * stride * (own / 4) + own % 4), bits + 4 * call);
         }
-        // The bits become the top of a mantissa in [1, 2), with half a step added.
+    }
+
+    // Each value gets 16 bits. They become the top of a mantissa in [1, 2), with half a step added.
+    LATHE_HOST_DEVICE static Pack<span> uniforms(const uint32_t* bits) {
         Pack<span> uniform;
         LATHE_LANES
-        for (int i = 0; i < span / 2; ++i) {
+        for (int i = 0; i < words_per_span; ++i) {
             uniform[i] = from_bits(0x3F800040U | ((bits[i] << 7U) & 0x007FFF80U)) - 1;
-            uniform[i + span / 2] = from_bits(0x3F800040U | ((bits[i] >> 9U) & 0x007FFF80U)) - 1;
+            uniform[i + words_per_span] = from_bits(0x3F800040U | ((bits[i] >> 9U) & 0x007FFF80U)) - 1;
         }
         return uniform;
     }

@@ -20,24 +20,26 @@ struct SpanQuantizer {
     int rotation;
     float gain;  // x's factor over sqrt(rotation)
 
-    LATHE_DEVICE void write_along_row(const Pack<span>& values, int64_t row, int64_t column) const {
+    LATHE_DEVICE Pack<span> draw(const RoundingDraws& source, int64_t row, int64_t column) const {
+        if (given_draws) return load_whole<span>(given_draws, row * x.columns + column);
+        return clock ? source.at(*clock.as<Clock>(), row, column) : splat<span>(0);
+    }
+
+    LATHE_DEVICE void write_along_row(const Pack<span>& values, const Pack<span>& draws, int64_t row,
+                                      int64_t column) const {
         const int64_t offset = row * x.columns + column;
-        const Pack<span> draws = given_draws ? load_whole<span>(given_draws, offset) : draw(row_draws, row, column);
         uint32_t passing = 0;
         store_whole(rows, offset, rounded(values, draws, passing));
         if constexpr (HasMask<Q>) mask.as<uint32_t>()[offset / span] = passing;
     }
 
-    LATHE_DEVICE void write_along_column(const Pack<span>& values, int64_t row, int64_t column) const {
+    LATHE_DEVICE void write_along_column(const Pack<span>& values, const Pack<span>& draws, int64_t row,
+                                         int64_t column) const {
         uint32_t unused = 0;
-        store_whole(columns, column * x.rows + row, rounded(values, draw(column_draws, row, column), unused));
+        store_whole(columns, column * x.rows + row, rounded(values, draws, unused));
     }
 
 private:
-    LATHE_DEVICE Pack<span> draw(const RoundingDraws& source, int64_t row, int64_t column) const {
-        return clock ? source.at(*clock.as<Clock>(), row, column) : splat<span>(0);
-    }
-
     LATHE_DEVICE Pack<span> rounded(Pack<span> z, const Pack<span>& draws, uint32_t& passing) const {
         if (signs) z = z * repeated_signs(signs);
         hadamard(z, rotation);
@@ -80,7 +82,8 @@ static __global__ void __launch_bounds__(tile_threads) quantize_rows_kernel(Span
     const int64_t offset = (int64_t{blockIdx.x} * tile_threads + threadIdx.x) * span;
     if (offset >= work.x.size()) return;
     const int64_t row = offset / work.x.columns;
-    work.write_along_row(load_whole<span>(work.x, offset), row, offset - row * work.x.columns);
+    const int64_t column = offset - row * work.x.columns;
+    work.write_along_row(load_whole<span>(work.x, offset), work.draw(work.row_draws, row, column), row, column);
 }
 
 // Each thread takes one span along a row, and then one along a column.
@@ -102,7 +105,7 @@ static __global__ void __launch_bounds__(tile_threads) quantize_tile_kernel(Span
         const Pack<span> values = load<span>(work.x, row * work.x.columns + column, count);
         LATHE_UNROLL
         for (int i = 0; i < span; ++i) tile[tile_row][tile_span][i] = values[i];
-        if (work.rows) work.write_along_row(values, row, column);
+        if (work.rows) work.write_along_row(values, work.draw(work.row_draws, row, column), row, column);
     }
     __syncthreads();
 
@@ -112,7 +115,7 @@ static __global__ void __launch_bounds__(tile_threads) quantize_tile_kernel(Span
     column = first_column + tile_column;
     if (row >= work.x.rows || column >= work.x.columns) return;
     const auto down = [&](int i) { return tile[top + i][tile_column / span][tile_column % span]; };
-    work.write_along_column(make_pack<span>(down), row, column);
+    work.write_along_column(make_pack<span>(down), work.draw(work.column_draws, row, column), row, column);
 }
 
 template <class Q>
@@ -137,15 +140,23 @@ void run_spans(const Call& /*call*/, const SpanQuantizer<Q>& work) {
             const int width = static_cast<int>(smaller<int64_t>(span, work.x.columns - left));
             alignas(64) float tile[span * span];
             alignas(64) float transposed[span * span];
+            alignas(64) uint32_t bits[span * RoundingDraws::words_per_span];
+            const auto draws = [&](int64_t index) {
+                return work.clock ? RoundingDraws::uniforms(bits + index * RoundingDraws::words_per_span)
+                                  : work.draw(work.row_draws, top + index, left);
+            };
+            if (work.clock && work.rows)
+                work.row_draws.template fill<span>(*work.clock.template as<Clock>(), top, left, bits);
             for (int64_t r = 0; r < height; ++r) {
                 const Pack<span> values = load<span>(work.x, (top + r) * work.x.columns + left, width);
                 store_whole({tile, f32}, r * span, values);
-                if (work.rows) work.write_along_row(values, top + r, left);
+                if (work.rows) work.write_along_row(values, draws(r), top + r, left);
             }
             if (!work.columns) continue;
+            if (work.clock) work.column_draws.template fill<span>(*work.clock.template as<Clock>(), top, left, bits);
             transpose_tile(tile, transposed);
             for (int64_t c = 0; c < width; ++c) {
-                work.write_along_column(load_whole<span>({transposed, f32}, c * span), top, left + c);
+                work.write_along_column(load_whole<span>({transposed, f32}, c * span), draws(c), top, left + c);
             }
         }
     });

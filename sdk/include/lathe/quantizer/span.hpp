@@ -74,7 +74,7 @@ LATHE_DEVICE inline uint32_t lane_bit(int lane) {
 
 // Each round interleaves the two halves of the tile, which rotates the ten bits of an index by one.
 inline void transpose_tile(const float* tile, float* transposed) {
-    constexpr int half = span * span / 2;
+    static constexpr int half = span * span / 2;
     const auto interleave = [](const float* from, float* to) {
         LATHE_LANES
         for (int64_t i = 0; i < half; ++i) {

@@ -35,7 +35,16 @@ void adamw_kernel(const Call& call) {
     });
 }
 
-LATHE_PLUGIN(kernel({"adam_corrections", corrections_kernel}), kernel({"adamw", adamw_kernel}));
+// From a sum of squares.
+void inverse_norm_kernel(const Call& call) {
+    const Array squares = call.in(0), y = call.out(0);
+    const auto least = call.get<float>("least");
+    for_each(call, y.size(),
+             [=] LATHE_DEVICE(int64_t i) { y.as<float>()[i] = 1 / larger(least, sqrtf(squares.as<float>()[i])); });
+}
+
+LATHE_PLUGIN(kernel({"inverse_norm", inverse_norm_kernel}), kernel({"adam_corrections", corrections_kernel}),
+             kernel({"adamw", adamw_kernel}));
 
 }  // namespace
 }  // namespace lathe

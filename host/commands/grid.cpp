@@ -1,0 +1,128 @@
+#include "grid/grid.hpp"
+
+#include <fmt/format.h>
+#include <fnmatch.h>
+#include <unistd.h>
+
+#include "commands.hpp"
+#include "grid/worker.hpp"
+#include "log.hpp"
+#include "store/files.hpp"
+#include "store/identity.hpp"
+#include "store/json.hpp"
+#include "train/estimate.hpp"
+#include "train/limits.hpp"
+#include "train/signals.hpp"
+
+namespace lathe::host {
+namespace {
+
+// Plans the run as its own process will, so that bad input shows before any run starts.
+Job make_job(const GridRun& run, const Experiment& experiment) {
+    const Data data(experiment, false);
+    const Record device = survey_device(experiment, 0);
+    const Estimate planned = estimate(experiment, data, device);
+    require_limit(experiment, data.length());
+    require_fit(experiment, device, planned.memory.total(), [&](int64_t micro_batch) {
+        return footprint_of({Tracer(experiment, data, device).training(micro_batch)}).total();
+    });
+    return {run.name,
+            Identity(experiment, data, planned.used).hash(),
+            experiment.resolved_toml(),
+            device,
+            planned.memory.total(),
+            experiment.checkpoint.takeover_seconds};
+}
+
+void write_index(const fs::path& directory, const Grid& grid, const std::vector<Job>& jobs) {
+    Json index{{"format", 1}, {"name", grid.name}, {"axes", Json::array()}};
+    for (const Axis& axis : grid.axes) index["axes"].push_back({{"name", axis.name}, {"values", axis.labels}});
+    for (size_t run = 0; run < jobs.size(); ++run) {
+        Json labels = Json::object();
+        for (size_t axis = 0; axis < grid.axes.size(); ++axis)
+            labels[grid.axes[axis].name] = grid.runs[run].labels[axis];
+        index["runs"].push_back({{"name", jobs[run].name}, {"identity", jobs[run].identity}, {"axes", labels}});
+    }
+    require(!fs::exists(directory / "run.json"), directory.string(), " is a run, not a grid; give another --out");
+    std::error_code error;
+    fs::create_directories(directory, error);
+    require(!error && access(directory.c_str(), W_OK) == 0, "cannot write to ", directory.string());
+    write_atomically(directory / "grid.json", json_text(index));
+}
+
+void print_actions(const fs::path& directory, const std::vector<Job>& jobs, const WorkerOptions& options, bool json) {
+    Json runs = Json::array();
+    for (const Job& job : jobs) {
+        const RunStatus status = status_of(directory / job.name, job.identity);
+        const std::string skip = reason_to_skip(status, options);
+        const char* action = !skip.empty()               ? "skip"
+                             : status.state == "stale"   ? "replace"
+                             : status.state == "pending" ? "start"
+                                                         : "resume";
+        runs.push_back({{"name", job.name}, {"identity", job.identity}, {"state", status.state}, {"action", action}});
+        if (!json)
+            fmt::print("{:<9}{}{}\n", action, job.name,
+                       status.state == "stale" ? ": it has other settings, and will be set aside"
+                       : skip.empty()          ? ""
+                                               : ": " + skip);
+    }
+    if (json) fmt::print("{}", json_text({{"runs", runs}}));
+}
+
+int exit_status_of(const std::vector<RunStatus>& statuses) {
+    const auto any = [&](auto wanted) {
+        return std::any_of(statuses.begin(), statuses.end(), [&](const RunStatus& each) { return wanted(each.state); });
+    };
+    const bool unfinished =
+        any([](const std::string& state) { return state != "finished" && state != "diverged" && state != "failed"; });
+    if (unfinished && stop_signal() != nullptr) return exit_stopped;
+    if (any([](const std::string& state) { return state == "failed" || state == "diverged"; })) return exit_failed;
+    return any([](const std::string& state) { return state != "finished" && state != "running"; }) ? exit_stopped
+                                                                                                   : exit_done;
+}
+
+}  // namespace
+
+int grid_command(const GridArguments& arguments) {
+    if (arguments.json) log_to_standard_error();
+    const Grid grid(arguments.grid.name, arguments.grid.overrides);
+    require(!grid.axes.empty(), arguments.grid.name, " has no [grid] table; `lathe run` trains a single experiment");
+    const fs::path directory = arguments.out.empty() ? "runs" / fs::path(grid.name) : fs::path(arguments.out);
+    std::vector<Job> all;
+    for (const GridRun& run : grid.runs)
+        all.push_back(
+            grid.with_experiment(run, [&](const Experiment& experiment) { return make_job(run, experiment); }));
+
+    const auto matches = [](const std::string& pattern, const Job& job) {
+        return fnmatch(pattern.c_str(), job.name.c_str(), 0) == 0;
+    };
+    std::vector<Job> jobs = all;
+    for (const std::string& pattern : arguments.only) {
+        require(std::any_of(all.begin(), all.end(), [&](const Job& job) { return matches(pattern, job); }), "--only ",
+                pattern, " matches no run; the first is ", all[0].name);
+    }
+    std::erase_if(jobs, [&](const Job& job) {
+        return !arguments.only.empty() &&
+               std::none_of(arguments.only.begin(), arguments.only.end(),
+                            [&](const std::string& pattern) { return matches(pattern, job); });
+    });
+
+    const WorkerOptions options{arguments.jobs, arguments.fail_fast, arguments.retry_failed, arguments.no_wait,
+                                arguments.json};
+    if (arguments.dry_run) {
+        print_actions(directory, jobs, options, arguments.json);
+        return exit_done;
+    }
+    catch_stop_signals();
+    write_index(directory, grid, all);
+    const std::vector<RunStatus> statuses = Worker(directory, grid.plugin_folder, jobs, options).work();
+    print_statuses(statuses, arguments.json);
+    return exit_status_of(statuses);
+}
+
+int status_command(const StatusArguments& arguments) {
+    print_statuses(statuses_in(arguments.directory), arguments.json);
+    return exit_done;
+}
+
+}  // namespace lathe::host

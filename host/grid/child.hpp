@@ -1,0 +1,30 @@
+// This program, run again as a child process.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+
+#include "config/setting.hpp"
+
+namespace lathe::host {
+
+class Child {
+public:
+    // `environment` overrides the inherited one, from which the launchers' rank variables are removed. Unless
+    // `output` is empty, it receives all that the child prints. The child gets SIGTERM if this process dies.
+    Child(const Strings& arguments, const std::map<std::string, std::string>& environment, const fs::path& output);
+    ~Child();
+    Child(const Child&) = delete;
+    Child& operator=(const Child&) = delete;
+
+    void ask_to_stop() const;
+    // Once it has ended: its exit status, or 128 + the signal.
+    std::optional<int> status();
+
+private:
+    pid_t id_;
+    std::optional<int> status_;
+};
+
+}  // namespace lathe::host

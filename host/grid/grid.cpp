@@ -1,0 +1,215 @@
+#include "grid.hpp"
+
+#include <cmath>
+
+#include "axes.hpp"
+
+namespace lathe::host {
+namespace {
+
+constexpr size_t most_runs = 100'000;
+
+// An index into each axis.
+using Choice = std::vector<size_t>;
+
+// Whether merging `b` would overwrite something that `a` sets.
+bool overlaps(const Setting& a, const Setting& b) {
+    if (a.kind != Setting::Kind::table || b.kind != Setting::Kind::table || b.inline_table) return true;
+    return std::any_of(a.entries.begin(), a.entries.end(), [&](const auto& entry) {
+        return b.find(entry.first) != nullptr && overlaps(entry.second, *b.find(entry.first));
+    });
+}
+
+// Safe in a path and on a command line.
+std::string tidy(const std::string& raw) {
+    std::string name;
+    for (const unsigned char letter : raw) {
+        const bool safe = std::isalnum(letter) != 0 || letter >= 0x80 || letter == '_' ||
+                          (!name.empty() && (letter == '.' || letter == '+'));
+        if (safe || (!name.empty() && name.back() != '-')) name += safe ? static_cast<char>(letter) : '-';
+    }
+    return name.ends_with('-') ? name.substr(0, name.size() - 1) : name;
+}
+
+class Expansion {
+public:
+    Expansion(Setting base, Setting overrides, const Setting& table)
+        : base_(std::move(base)),
+          overrides_(std::move(overrides)),
+          grid_("grid", table),
+          axes_table_("grid.axes", grid_.table("axes")),
+          template_(grid_.options().get("name", "", "Of each run, with {AXIS} for an axis's value")),
+          axes_(parse_axes(axes_table_)) {
+        grid_.accept("exclude");
+        grid_.refuse_unknown();
+        if (axes_.empty()) grid_.reject("axes", "a grid needs at least one axis");
+        for (const ParsedAxis& axis : axes_) {
+            if (axis.kind == ParsedAxis::Kind::values && overlaps(overrides_, axis.values[0].overlay)) {
+                axes_table_.reject(axis.name, text("--set gives this key too; narrow the axis with --set '",
+                                                   toml_path("grid.axes", axis.name), "=[VALUE]'"));
+            }
+        }
+    }
+
+    void fill(Grid& grid) const {
+        for (const ParsedAxis& axis : axes_) {
+            Axis& listed = grid.axes.emplace_back(Axis{axis.name});
+            for (const AxisValue& value : axis.values) listed.labels.push_back(value.label);
+        }
+        std::map<std::string, Choice> named;
+        for (const Choice& choice : choices()) {
+            GridRun run{name_of(choice)};
+            if (const auto [earlier, added] = named.emplace(run.name, choice); !added) {
+                grid_.reject(template_.empty() ? "axes" : "name",
+                             text("two runs are named ", run.name, ":\n  ", describe(earlier->second), "\n  ",
+                                  describe(choice)));
+            }
+            for (size_t i = 0; i < axes_.size(); ++i) run.labels.push_back(axes_[i].values[choice[i]].label);
+            for (const ParsedAxis::Kind kind :
+                 {ParsedAxis::Kind::variants, ParsedAxis::Kind::values, ParsedAxis::Kind::multiples})
+                apply(kind, choice, grid, run);
+            grid.runs.push_back(std::move(run));
+        }
+    }
+
+private:
+    // The first axis varies slowest.
+    std::vector<Choice> choices() const {
+        std::vector<Choice> all{{}};
+        for (const ParsedAxis& axis : axes_) {
+            if (all.size() * axis.values.size() > most_runs)
+                grid_.reject("axes", text("they give more than ", most_runs, " runs"));
+            std::vector<Choice> longer;
+            for (const Choice& start : all) {
+                for (size_t i = 0; i < axis.values.size(); ++i) longer.emplace_back(start).push_back(i);
+            }
+            all = std::move(longer);
+        }
+        if (const Setting* rules = grid_.given().find("exclude")) {
+            for (const Setting& rule : rules->kind == Setting::Kind::list ? rules->items : std::vector{*rules})
+                exclude(all, rule);
+        }
+        if (all.empty()) grid_.reject("exclude", "leaves no run");
+        return all;
+    }
+
+    size_t axis_index(const char* key, const std::string& name) const {
+        Strings names;
+        for (const ParsedAxis& axis : axes_) names.push_back(axis.name);
+        const size_t index = std::find(names.begin(), names.end(), name) - names.begin();
+        if (index == names.size()) grid_.reject(key, text("there is no axis '", name, "'", suggestion(name, names)));
+        return index;
+    }
+
+    // A rule gives a value, or a list of them, for some axes.
+    void exclude(std::vector<Choice>& all, const Setting& rule) const {
+        if (rule.entries.empty()) grid_.reject("exclude", "must be a list of tables, each from axes to their values");
+        std::map<size_t, std::vector<bool>> named;
+        for (const auto& [name, given] : rule.entries) {
+            const size_t index = axis_index("exclude", name);
+            const ParsedAxis& axis = axes_[index];
+            named[index].resize(axis.values.size());
+            for (const Setting& item : given.kind == Setting::Kind::list ? given.items : std::vector{given}) {
+                const auto found = std::find_if(axis.values.begin(), axis.values.end(), [&](const AxisValue& value) {
+                    return value.label == label_of(item) || label_of(value.given) == label_of(item);
+                });
+                if (found == axis.values.end())
+                    grid_.reject("exclude", text("the axis '", name, "' has no value ", toml_text(item)));
+                named[index][found - axis.values.begin()] = true;
+            }
+        }
+        std::erase_if(all, [&](const Choice& choice) {
+            return std::all_of(named.begin(), named.end(),
+                               [&](const auto& axis) { return axis.second[choice[axis.first]]; });
+        });
+    }
+
+    std::string describe(const Choice& choice) const {
+        Strings parts;
+        for (size_t i = 0; i < axes_.size(); ++i)
+            parts.push_back(text(axes_[i].name, " = ", axes_[i].values[choice[i]].label));
+        return join(parts);
+    }
+
+    std::string name_of(const Choice& choice) const {
+        Strings parts;
+        for (size_t i = 0; i < axes_.size() && template_.empty(); ++i) {
+            const ParsedAxis& axis = axes_[i];
+            const std::string key =
+                axis.kind == ParsedAxis::Kind::variants ? "" : axis.name.substr(axis.name.rfind('.') + 1) + '-';
+            parts.push_back(tidy(key + axis.values[choice[i]].label));
+        }
+        std::string name = join(parts, "_");
+        for (size_t at = 0; at < template_.size(); ++at) {
+            const size_t end = template_[at] == '{' ? template_.find('}', at) : at;
+            if (end == std::string::npos) grid_.reject("name", "has a { without a }");
+            const size_t axis = end > at ? axis_index("name", template_.substr(at + 1, end - at - 1)) : 0;
+            name += end > at ? axes_[axis].values[choice[axis]].label : std::string(1, template_[at]);
+            at = end;
+        }
+        name = tidy(name);
+        if (name.empty() || name.size() > 200 || name == "stale" || name == "claims" || name == "report" ||
+            name == "grid.json") {
+            grid_.reject("name", text("'", name, "' cannot name the run with ", describe(choice)));
+        }
+        return name;
+    }
+
+    // Variants go first, then --set, then values; multiples apply to what all those leave.
+    void apply(ParsedAxis::Kind kind, const Choice& choice, const Grid& grid, GridRun& run) const {
+        if (kind == ParsedAxis::Kind::variants) run.file = base_;
+        if (kind == ParsedAxis::Kind::values) run.file.merge(overrides_);
+        for (size_t i = 0; i < axes_.size(); ++i) {
+            if (axes_[i].kind == kind && kind != ParsedAxis::Kind::multiples)
+                run.file.merge(axes_[i].values[choice[i]].overlay);
+        }
+        if (kind != ParsedAxis::Kind::multiples) return;
+        grid.with_experiment(run, [&](const Experiment& experiment) {
+            for (size_t i = 0; i < axes_.size(); ++i) {
+                const ParsedAxis& axis = axes_[i];
+                if (axis.kind != ParsedAxis::Kind::variants && !experiment.reads(axis.name))
+                    axes_table_.reject(axis.name, "the axis reaches no key that the experiment reads");
+                if (axis.kind == kind)
+                    run.file.merge(nested(axis.name, multiplied(experiment, axis, axis.values[choice[i]].given)));
+            }
+        });
+    }
+
+    Setting multiplied(const Experiment& experiment, const ParsedAxis& axis, Setting factor) const {
+        const Value* value = experiment.value_of(axis.name);
+        const auto* whole = std::get_if<int64_t>(value);
+        const auto* real = std::get_if<double>(value);
+        const double product = factor.number().value() * (whole != nullptr  ? static_cast<double>(*whole)
+                                                          : real != nullptr ? *real
+                                                                            : 0);
+        factor.scalar = whole != nullptr ? std::round(product) : product;
+        if (factor.number() == 0) axes_table_.reject(axis.name, "a multiple needs a number that is not 0");
+        return factor;
+    }
+
+    Setting base_, overrides_;
+    Section grid_, axes_table_;
+    std::string template_;
+    std::vector<ParsedAxis> axes_;
+};
+
+}  // namespace
+
+Grid::Grid(const fs::path& file, const Strings& overrides)
+    : name(file.stem()), plugin_folder(fs::absolute(file).parent_path() / "plugins"), registry(registry_for(file)) {
+    Setting base = read_experiment(file), given;
+    for (const std::string& assignment : overrides) {
+        const Setting one = parse_override(assignment);
+        (one.find("grid") != nullptr ? base : given).merge(one);
+    }
+    const auto table = base.entries.extract("grid");
+    if (table) {
+        require(table.mapped().kind == Setting::Kind::table, table.mapped().origin, ": grid must be a table");
+        Expansion(base, given, table.mapped()).fill(*this);
+    } else {
+        base.merge(given);
+        runs.push_back({name, {}, base});
+    }
+}
+
+}  // namespace lathe::host

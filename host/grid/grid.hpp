@@ -1,0 +1,41 @@
+// A grid file, expanded into its runs.
+#pragma once
+
+#include "train/experiment.hpp"
+
+namespace lathe::host {
+
+struct Axis {
+    std::string name;
+    Strings labels;
+};
+
+struct GridRun {
+    std::string name;
+    Strings labels;  // one for each axis
+    Setting file;
+};
+
+// A file without a [grid] table has no axes, and one run that is named after it.
+struct Grid {
+    Grid(const fs::path& file, const Strings& overrides);
+
+    // Refuses a run that is not a valid experiment, and says which.
+    template <class Work>
+    auto with_experiment(const GridRun& run, Work work) const {
+        try {
+            return work(Experiment(run.file, registry));
+        } catch (const BadInput& error) {
+            if (axes.empty()) throw;
+            throw BadInput(text("in the run ", run.name, ": ", error.what()));
+        }
+    }
+
+    std::string name;
+    fs::path plugin_folder;
+    std::shared_ptr<const Registry> registry;
+    std::vector<Axis> axes;
+    std::vector<GridRun> runs;
+};
+
+}  // namespace lathe::host

@@ -1,0 +1,187 @@
+// A worker claims a run with the mechanism that gives a run one writer, in claims/NAME, and holds the claim while it
+// moves directories and while its child trains.
+#include "worker.hpp"
+
+#include <cmath>
+
+#include "store/files.hpp"
+#include "train/signals.hpp"
+
+namespace lathe::host {
+namespace {
+
+constexpr int status_stopped = 75;
+
+int64_t side_by_side(const Job& job) { return job.device.get<int64_t>("side_by_side", 1); }
+
+Strings units_of(const Job& job) { return job.device.get("units", Strings{""}); }
+
+// Runs share a unit only while they leave half its memory free.
+double share_of(const Job& job) {
+    const auto memory = static_cast<double>(job.device.get<int64_t>("free_memory", INT64_MAX));
+    return std::clamp(2 * static_cast<double>(job.bytes) / memory, 1 / static_cast<double>(side_by_side(job)), 1.0);
+}
+
+std::string last_error(const fs::path& file) {
+    std::string content = fs::exists(file) ? read_file(file) : "";
+    while (content.ends_with('\n')) content.pop_back();
+    const size_t error = content.rfind("error: ");
+    return error != std::string::npos ? ": " + content.substr(error + std::string_view("error: ").size()) : "";
+}
+
+}  // namespace
+
+std::string reason_to_skip(const RunStatus& status, const WorkerOptions& options) {
+    if (status.state == "finished") return "it is finished, with the same identity";
+    return status.state == "diverged" && !options.retry_failed ? "it diverged; --retry-failed runs it again" : "";
+}
+
+Worker::Worker(fs::path directory, fs::path plugin_folder, const std::vector<Job>& jobs, const WorkerOptions& options)
+    : directory_(std::move(directory)), plugin_folder_(std::move(plugin_folder)), options_(options) {
+    for (const Job& job : jobs) {
+        const RunStatus status = status_of(directory_ / job.name, job.identity);
+        const std::string skip = reason_to_skip(status, options);
+        if (!skip.empty()) print(text("skip     ", job.name, ": ", skip));
+        tasks_.push_back({.job = &job,
+                          .claim_vigil = Vigil(claim_folder(job), job.takeover_seconds),
+                          .run_vigil = Vigil(directory_ / job.name, job.takeover_seconds),
+                          .earlier_launches = status.state == "stale" ? 0 : status.launches,
+                          .done = !skip.empty(),
+                          .share = share_of(job)});
+    }
+}
+
+std::vector<RunStatus> Worker::work() {
+    using namespace std::chrono_literals;
+    const auto running = [](const Task& task) { return task.child != nullptr; };
+    const auto wanted = [](const Task& task) { return !task.done; };
+    const auto wanted_here = [](const Task& task) { return !task.done && !task.elsewhere; };
+    for (bool announced = false;; std::this_thread::sleep_for(count(running) > 0 ? 20ms : 200ms)) {
+        for (Task& task : tasks_) {
+            stopping_ = stopping_ || stop_signal() != nullptr;
+            if (task.child) reap(task);
+            if (task.child && stopping_) task.child->ask_to_stop();
+            if (!task.child && !task.done && !stopping_ && (options_.jobs == 0 || count(running) < options_.jobs))
+                try_to_start(task);
+        }
+        if (count(running) > 0) continue;
+        if (stopping_ || (options_.no_wait ? count(wanted_here) : count(wanted)) == 0) break;
+        if (!std::exchange(announced, true))
+            print(text("wait     for ", count(wanted), " runs that other workers hold, in case one of those dies"));
+    }
+    std::vector<RunStatus> statuses;
+    for (const Task& task : tasks_) {
+        RunStatus& status = statuses.emplace_back(status_of(directory_ / task.job->name, task.job->identity));
+        if (task.failure.empty() || status.state == "diverged" || status.state == "finished") continue;
+        status.state = "failed";
+        status.reason = task.failure;
+    }
+    return statuses;
+}
+
+// Whether another worker has meanwhile taken the run to its end, good or bad.
+bool Worker::settled(Task& task) {
+    const RunStatus status = status_of(directory_ / task.job->name, task.job->identity);
+    const bool failed_since =
+        (status.state == "failed" || status.state == "diverged") && status.launches > task.earlier_launches;
+    task.done = failed_since || !reason_to_skip(status, options_).empty();
+    return task.done;
+}
+
+std::optional<std::string> Worker::free_unit(const Task& task) const {
+    std::optional<std::string> emptiest;
+    double least = 1 - task.share + 1e-9;
+    for (const std::string& unit : units_of(*task.job)) {
+        const auto found = load_.find(task.job->device.get<std::string>("device") + unit);
+        const double load = found != load_.end() ? found->second : 0;
+        if (load >= least) continue;
+        least = load;
+        emptiest = unit;
+    }
+    return emptiest;
+}
+
+void Worker::try_to_start(Task& task) {
+    const std::optional<std::string> unit = free_unit(task);
+    if (!unit) return;
+    const Vigil::Writer claimant = task.claim_vigil.look(), writer = task.run_vigil.look();
+    task.elsewhere = claimant == Vigil::Writer::alive || writer == Vigil::Writer::alive;
+    if (claimant != Vigil::Writer::gone || writer != Vigil::Writer::gone) return;
+    std::unique_ptr<Owner> claim = Owner::after(task.claim_vigil);
+    if (!claim || settled(task)) return;
+    set_aside_if_stale(*task.job);
+    if (settled(task)) return;
+    task.claim = std::move(claim);
+    task.unit = *unit;
+    launch(task);
+}
+
+void Worker::set_aside_if_stale(const Job& job) const {
+    const fs::path run = directory_ / job.name;
+    const auto shelf = [&](const std::string& identity) {
+        return directory_ / "stale" / text(job.name, '-', identity);
+    };
+    if (const RunStatus status = status_of(run, job.identity); status.state == "stale") {
+        fs::path aside = shelf(status.identity);
+        for (int copy = 2; fs::exists(aside); ++copy) aside = shelf(text(status.identity, '-', copy));
+        fs::create_directories(aside.parent_path());
+        fs::rename(run, aside);
+        print(text("stale    ", job.name, ": it had other settings, and is kept as ", aside.string()));
+    }
+    if (fs::exists(run) || !fs::exists(shelf(job.identity))) return;
+    fs::rename(shelf(job.identity), run);
+    print(text("restore  ", job.name, ": a run with these settings had been set aside"));
+}
+
+void Worker::launch(Task& task) {
+    const Job& job = *task.job;
+    const fs::path file = claim_folder(job) / "experiment.toml";
+    write_atomically(file, job.experiment);
+
+    std::map<std::string, std::string> environment;
+    const char* inherited = std::getenv("LATHE_PLUGIN_PATH");
+    if (fs::is_directory(plugin_folder_))
+        environment["LATHE_PLUGIN_PATH"] = text(inherited != nullptr ? inherited : "", ':', plugin_folder_.string());
+    if (job.device.has("unit_variable")) environment[job.device.get<std::string>("unit_variable")] = task.unit;
+    // No bit depends on the thread count, so the runs that go side by side can split the cores.
+    int64_t together = std::min<int64_t>(count([](const Task& each) { return !each.done; }),
+                                         std::ssize(units_of(job)) * std::lround(std::floor(1 / task.share + 1e-9)));
+    if (options_.jobs > 0) together = std::min(together, options_.jobs);
+    if (job.device.has("threads_variable")) {
+        environment[job.device.get<std::string>("threads_variable")] =
+            text(std::max<int64_t>(1, job.device.get<int64_t>("threads") / together));
+    }
+
+    print(text("start    ", job.name,
+               task.unit.empty() ? "" : text(" on ", job.device.get<std::string>("device"), ' ', task.unit)));
+    const fs::path output = claim_folder(job) / "output";
+    fs::remove(output);
+    const bool shown = options_.jobs == 1 && !options_.quiet;
+    task.child =
+        std::make_unique<Child>(Strings{"run", fs::absolute(file), "--out", fs::absolute(directory_ / job.name)},
+                                environment, shown ? fs::path() : output);
+    load_[job.device.get<std::string>("device") + task.unit] += task.share;
+}
+
+void Worker::reap(Task& task) {
+    const std::optional<int> exit = task.child->status();
+    if (!exit) return;
+    const Job& job = *task.job;
+    load_[job.device.get<std::string>("device") + task.unit] -= task.share;
+    task.child.reset();
+    task.done = true;
+    const RunStatus status = status_of(directory_ / job.name, job.identity);
+    // A run that is told to stop before it has set up its handlers dies of the signal.
+    const bool stopped = *exit == status_stopped || (*exit > 128 && (stopping_ || stop_signal() != nullptr));
+    if (*exit != 0 && !stopped) task.failure = text("exit status ", *exit, last_error(claim_folder(job) / "output"));
+    if (*exit == 0 && status.state == "stale") task.failure = "its data or a plugin changed after the grid had started";
+    task.claim.reset();
+    const std::string loss =
+        status.latest.has("val_loss") ? text(": val_loss ", status.latest.get<double>("val_loss")) : "";
+    print(stopped                ? "stopped  " + job.name
+          : task.failure.empty() ? text("finished ", job.name, loss)
+                                 : text("FAILED   ", job.name, ": ", task.failure));
+    stopping_ = stopping_ || (options_.fail_fast && !task.failure.empty());
+}
+
+}  // namespace lathe::host

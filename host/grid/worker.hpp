@@ -1,0 +1,67 @@
+// One process that works through a grid's directory. Any number may share it.
+#pragma once
+
+#include "grid/child.hpp"
+#include "grid/status.hpp"
+#include "store/owner.hpp"
+
+namespace lathe::host {
+
+struct Job {
+    std::string name;
+    std::string identity;
+    std::string experiment;  // resolved
+    Record device;           // the facts of its survey
+    int64_t bytes;
+    double takeover_seconds;
+};
+
+struct WorkerOptions {
+    int64_t jobs = 0;  // at once; 0 for as many as the devices take
+    bool fail_fast = false;
+    bool retry_failed = false;
+    bool no_wait = false;
+    bool quiet = false;  // keep the runs' own output off standard output
+};
+
+// Why a run needs no training; empty if it does.
+std::string reason_to_skip(const RunStatus& status, const WorkerOptions& options);
+
+class Worker {
+public:
+    Worker(fs::path directory, fs::path plugin_folder, const std::vector<Job>& jobs, const WorkerOptions& options);
+
+    // Returns once each run has ended, here or elsewhere, or a signal has stopped them.
+    std::vector<RunStatus> work();
+
+private:
+    struct Task {
+        const Job* job;
+        Vigil claim_vigil, run_vigil;
+        int64_t earlier_launches;
+        bool done = false;
+        bool elsewhere = false;
+        std::string failure;
+        std::string unit;  // the device, or the one of several cards, that it runs on
+        double share = 0;  // of that unit
+        std::unique_ptr<Owner> claim;
+        std::unique_ptr<Child> child;
+    };
+
+    fs::path claim_folder(const Job& job) const { return directory_ / "claims" / job.name; }
+    bool settled(Task& task);
+    std::optional<std::string> free_unit(const Task& task) const;
+    void try_to_start(Task& task);
+    void set_aside_if_stale(const Job& job) const;
+    void launch(Task& task);
+    void reap(Task& task);
+    int64_t count(bool (*wanted)(const Task&)) const { return std::count_if(tasks_.begin(), tasks_.end(), wanted); }
+
+    fs::path directory_, plugin_folder_;
+    WorkerOptions options_;
+    std::vector<Task> tasks_;
+    std::map<std::string, double> load_;  // by unit
+    bool stopping_ = false;
+};
+
+}  // namespace lathe::host

@@ -1,0 +1,95 @@
+#include "estimate.hpp"
+
+#include <numeric>
+
+#include "limits.hpp"
+
+namespace lathe::host {
+namespace {
+
+void count_checkpoints(const CheckpointSettings& settings, Estimate& result) {
+    const auto multiples = [&](int64_t period) { return period > 0 ? (result.steps - 1) / period : 0; };
+    std::set<int64_t> listed;
+    for (const int64_t step : settings.keep_at) {
+        if (step > 0 && step < result.steps && (settings.keep_every == 0 || step % settings.keep_every != 0))
+            listed.insert(step);
+    }
+    const int64_t milestones = multiples(settings.keep_every) + std::ssize(listed);
+    const auto regular = [&](int64_t step) { return settings.every > 0 && step % settings.every == 0; };
+    const int64_t both =
+        multiples(std::lcm(settings.every, settings.keep_every)) + std::count_if(listed.begin(), listed.end(), regular);
+    const int64_t ordinary = multiples(settings.every) - both + 1;
+    result.checkpoints_written = milestones + ordinary;
+    // One more exists while it is written.
+    result.checkpoints_kept =
+        milestones + (settings.minutes > 0 ? settings.keep + 1 : std::min(ordinary, settings.keep + 1));
+}
+
+// Unknown where the final evaluation takes all of a split that cannot be opened.
+std::optional<double> evaluated_samples(const Experiment& experiment, const Data& data, int64_t steps) {
+    const EvalSettings& eval = experiment.eval;
+    const bool known = data.facts().has("validation_samples");
+    if (!known && eval.final_batches == EvalSettings::all) return std::nullopt;
+    const auto available = static_cast<double>(known ? data.samples(LATHE_VALIDATION) : INT64_MAX);
+    const auto samples = [&](int64_t batches) {
+        return batches == EvalSettings::all
+                   ? available
+                   : std::min(available, static_cast<double>(batches) * static_cast<double>(experiment.train.batch));
+    };
+    const int64_t periodic = eval.every > 0 ? (steps - 1) / eval.every : 0;
+    return static_cast<double>(periodic) * samples(eval.batches) + samples(eval.final_batches);
+}
+
+}  // namespace
+
+Estimate estimate(const Experiment& experiment, const Data& data, const Record& device) {
+    const TrainSettings& train = experiment.train;
+    const Tracer tracer(experiment, data, device);
+    std::vector<Blueprint> blueprints{tracer.training(train.micro_batch)};
+    const bool evaluates = data.facts().get<int64_t>("validation_samples", 1) > 0;
+    if (evaluates) blueprints.push_back(tracer.evaluation(train.micro_batch));
+
+    Estimate result{count_parameters(blueprints[0].variables), footprint_of(blueprints),
+                    step_limit(experiment, data.length()).steps};
+    for (const Blueprint& blueprint : blueprints) {
+        result.paths.insert(blueprint.paths.begin(), blueprint.paths.end());
+        result.used.insert(blueprint.used.begin(), blueprint.used.end());
+    }
+    for (const auto& [phase, plan] : blueprints[0].plans) {
+        if (phase != Phase::initialise)
+            result.step_flops +=
+                plan.flops() * static_cast<double>(phase == Phase::micro_batch ? train.accumulation() : 1);
+    }
+    for (const Variable& variable : blueprints[0].variables)
+        result.checkpoint_bytes += variable.storage != LATHE_BUFFER ? variable.type.bytes() : 0;
+    count_checkpoints(experiment.checkpoint, result);
+    if (result.steps == 0) return result;
+
+    experiment.schedule.on("start",
+                           Record(data.facts()).merge({{"batch", train.batch}, {"step", 0}, {"steps", result.steps}}));
+    require(!__builtin_mul_overflow(result.steps, train.batch * data.length(), &result.tokens),
+            "the run has more than 2^63 tokens");
+    const auto steps = static_cast<double>(result.steps);
+    if (data.samples(LATHE_TRAINING) > 0)
+        result.epochs = steps * static_cast<double>(train.batch) / static_cast<double>(data.samples(LATHE_TRAINING));
+    if (const std::optional<double> samples = evaluated_samples(experiment, data, result.steps)) {
+        const double flops = evaluates ? *samples * blueprints[1].plans.at(Phase::micro_batch).flops() /
+                                             static_cast<double>(train.micro_batch)
+                                       : 0;
+        result.evaluation_share = flops / (flops + steps * result.step_flops);
+    }
+    return result;
+}
+
+Record survey_device(const Experiment& experiment, int64_t architecture) {
+    try {
+        const bool named = experiment.train.device != "auto";
+        return Device(experiment.registry(), experiment.train.device,
+                      {"survey=true", text("assume=", named ? architecture : 0)})
+            .facts();
+    } catch (const BadInput& error) {
+        experiment.section("train").reject("device", error.what());
+    }
+}
+
+}  // namespace lathe::host

@@ -1,0 +1,28 @@
+// What a run will take, from its real plans. No weights are made and no device is opened.
+#pragma once
+
+#include "train/trace.hpp"
+
+namespace lathe::host {
+
+struct Estimate {
+    ParameterCounts parameters;
+    Footprint memory;
+    int64_t steps = 0;  // 0 where only the clock limits the run
+    int64_t tokens = 0;
+    std::optional<double> epochs;
+    double step_flops = 0;
+    int64_t checkpoint_bytes = 0;
+    int64_t checkpoints_kept = 0;
+    int64_t checkpoints_written = 0;
+    std::optional<double> evaluation_share;  // of all FLOPs
+    std::set<std::string> paths;
+    std::set<const Plugin*> used;
+};
+
+Estimate estimate(const Experiment& experiment, const Data& data, const Record& device);
+
+// The facts of the experiment's device. With an `architecture`, a device that is absent is assumed to be of it.
+Record survey_device(const Experiment& experiment, int64_t architecture);
+
+}  // namespace lathe::host

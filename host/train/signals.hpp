@@ -1,0 +1,10 @@
+#pragma once
+
+namespace lathe::host {
+
+// From now on SIGTERM, SIGINT and SIGUSR1 are only noted. A second SIGINT ends the process at once.
+void catch_stop_signals();
+// The name of the signal that has arrived, or null.
+const char* stop_signal();
+
+}  // namespace lathe::host

@@ -1,0 +1,94 @@
+// TensorBoard's event file: length-prefixed protocol buffers, of which scalars need only a few fields.
+#include <unistd.h>
+
+#include <bit>
+#include <boost/crc.hpp>
+#include <chrono>
+#include <filesystem>
+#include <fstream>
+#include <lathe/hook.hpp>
+
+namespace lathe {
+namespace {
+
+namespace fs = std::filesystem;
+
+template <class T>
+std::string bytes_of(T value) {
+    return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+std::string varint(uint64_t value) {
+    std::string bytes;
+    for (; value >= 0x80; value >>= 7U) bytes += static_cast<char>(value | 0x80U);
+    return bytes + static_cast<char>(value);
+}
+
+std::string delimited(char key, const std::string& content) { return key + varint(content.size()) + content; }
+
+std::string with_checksum(const std::string& bytes) {
+    boost::crc_optimal<32, 0x1EDC6F41, 0xFFFFFFFF, 0xFFFFFFFF, true, true> castagnoli;
+    castagnoli.process_bytes(bytes.data(), bytes.size());
+    return bytes + bytes_of<uint32_t>(std::rotr<uint32_t>(castagnoli.checksum(), 15) + 0xA282EAD8U);
+}
+
+enum Key : char {
+    wall_time = 0x09,
+    step = 0x10,
+    file_version = 0x1A,
+    summary = 0x2A,
+    summary_value = 0x0A,
+    tag = 0x0A,
+    simple_value = 0x15
+};
+
+class TensorBoard {
+public:
+    // Each launch writes the whole history again, since readers disagree on steps that two files share.
+    void start(const Record& run) {
+        const fs::path folder = fs::path(run.get<std::string>("directory")) / "tensorboard";
+        fs::create_directories(folder);
+        for (const fs::path& old : std::vector<fs::path>(fs::directory_iterator(folder), {})) {
+            if (old.filename().string().starts_with("events.out.tfevents.")) fs::remove(old);
+        }
+        const double now = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+        origin_ = now - run.get<double>("seconds");
+        path_ = folder / text("events.out.tfevents.", static_cast<int64_t>(now), ".lathe.", getpid());
+        file_.open(path_, std::ios::binary);
+        write(origin_, delimited(file_version, "brain.Event:2"));
+    }
+
+    void log(const Record& metrics) {
+        std::string values;
+        for (const auto& [key, value] : metrics) {
+            const auto* real = std::get_if<double>(&value);
+            const auto* whole = std::get_if<int64_t>(&value);
+            const auto* flag = std::get_if<bool>(&value);
+            if (key == "step" || (real == nullptr && whole == nullptr && flag == nullptr)) continue;
+            const double number = real != nullptr    ? *real
+                                  : whole != nullptr ? static_cast<double>(*whole)
+                                  : *flag            ? 1
+                                                     : 0;
+            values += delimited(summary_value, delimited(tag, key) + static_cast<char>(simple_value) +
+                                                   bytes_of(static_cast<float>(number)));
+        }
+        write(origin_ + metrics.get("seconds", 0.0),
+              static_cast<char>(step) + varint(metrics.get<int64_t>("step")) + delimited(summary, values));
+    }
+
+private:
+    void write(double time, const std::string& fields) {
+        const std::string event = static_cast<char>(wall_time) + bytes_of(time) + fields;
+        file_ << with_checksum(bytes_of<uint64_t>(event.size())) << with_checksum(event) << std::flush;
+        if (!file_) throw Error("cannot write " + path_.string());
+    }
+
+    fs::path path_;
+    std::ofstream file_;
+    double origin_ = 0;
+};
+
+LATHE_PLUGIN(logger<TensorBoard>({"tensorboard", "Every numeric metric, as an event file in tensorboard/"}));
+
+}  // namespace
+}  // namespace lathe

@@ -1,0 +1,101 @@
+// What the optimizers share.
+#pragma once
+
+#include <lathe/op.hpp>
+
+namespace lathe {
+
+struct Parameter {
+    std::string name;
+    std::string role;
+    Tensor value;
+    Tensor gradient;  // before clipping
+
+    // State that starts at zero.
+    Tensor moment(const char* suffix) const { return state(text(name, '.', suffix), fill(value.shape(), 0)); }
+};
+
+// An optimizer's request.
+struct Update {
+    std::string table;
+    std::vector<Parameter> parameters;
+    Tensor factor;          // the schedule's
+    Tensor gradient_scale;  // from clipping
+    Tensor number;          // of this update, from 1
+
+    explicit Update(const Record& request)
+        : table(request.get<std::string>("table")),
+          factor(request.get<Tensor>("factor")),
+          gradient_scale(request.get<Tensor>("gradient_scale")),
+          number(request.get<Tensor>("update")) {
+        const auto names = request.get<Strings>("names"), roles = request.get<Strings>("roles");
+        const auto values = request.get<Tensors>("parameters"), gradients = request.get<Tensors>("gradients");
+        for (size_t i = 0; i < names.size(); ++i) parameters.push_back({names[i], roles[i], values[i], gradients[i]});
+    }
+
+    Tensor clipped(const Parameter& parameter) const { return cast(parameter.gradient, f32, gradient_scale); }
+
+    // Adds the schedule's factor times `change`.
+    void move(const Parameter& parameter, Tensor change) const {
+        assign(parameter.value, parameter.value + cast(change, f32, factor), Each::update);
+    }
+};
+
+class WeightDecay {
+public:
+    WeightDecay(Options& options, double fallback)
+        : amount_(options.amount("weight_decay", fallback,
+                                 "Times the rate, the share of a weight that each update removes")),
+          all_(options.choice("decay", {"matrices", "all"},
+                              "What decays; matrices spares embeddings, the head and gains") == "all") {}
+
+    double of(const Parameter& parameter) const { return all_ || parameter.role == "matrix" ? amount_ : 0; }
+
+    void note_if_idle(const Update& update) const {
+        const auto decays = [this](const Parameter& parameter) { return of(parameter) > 0; };
+        if (amount_ == 0 || std::any_of(update.parameters.begin(), update.parameters.end(), decays)) return;
+        note(update.table + ": no weight decay, since it holds no matrix; decay = \"all\" would apply it");
+    }
+
+private:
+    double amount_;
+    bool all_;
+};
+
+inline double read_momentum(Options& options, double fallback) {
+    const double momentum = options.amount("momentum", fallback, "Decay of the velocity", 1);
+    if (momentum == 1) options.reject("momentum", "must be below 1");
+    return momentum;
+}
+
+// AdamW's moments and the nodes of its update.
+class Adam {
+public:
+    explicit Adam(Options& options) {
+        const Floats betas = options.get("betas", Floats{0.9, 0.95}, "Decay of Adam's first and second moment");
+        const auto valid = [](double beta) { return beta >= 0 && beta < 1; };
+        if (betas.size() != 2 || !valid(betas[0]) || !valid(betas[1]))
+            options.reject("betas", "must be two numbers from 0 up to, but not including, 1");
+        const double epsilon = options.amount("epsilon", 1e-8, "Added outside Adam's square root");
+        if (epsilon == 0) options.reject("epsilon", "must be positive, or a zero gradient would give NaN");
+        attributes_ = {{"beta1", betas[0]}, {"beta2", betas[1]}, {"epsilon", epsilon}};
+    }
+
+    void apply(const Update& update, const std::vector<Parameter>& parameters, double rate,
+               const WeightDecay& decay) const {
+        const Tensor corrections = emit("adam_corrections", {update.number}, attributes_)[0];
+        const Tensor scheduled = update.factor * rate;
+        for (const Parameter& parameter : parameters) {
+            const Tensors updated{parameter.value, parameter.moment("adam_m"), parameter.moment("adam_v")};
+            Tensors operands = updated;
+            operands.insert(operands.end(), {parameter.gradient, scheduled, update.gradient_scale, corrections});
+            const Tensors results = emit("adamw", operands, Record(attributes_).set("decay", decay.of(parameter)));
+            for (size_t i = 0; i < updated.size(); ++i) assign(updated[i], results[i], Each::update);
+        }
+    }
+
+private:
+    Record attributes_;
+};
+
+}  // namespace lathe

@@ -1,0 +1,84 @@
+// Muon (Jordan et al., 2024), as torch.optim.Muon defines it.
+#include "common.hpp"
+
+namespace lathe {
+namespace {
+
+// Newton-Schulz iterations toward the nearest semi-orthogonal matrix, in the compute type and on the shorter side.
+Tensor orthogonalised(Tensor matrix, int64_t iterations) {
+    constexpr double a = 3.4445, b = -4.7750, c = 2.0315;
+    const DType dtype = compute_dtype();
+    const bool tall = matrix.dim(0) > matrix.dim(1);
+    Tensor x = cast(matrix, dtype, emit("inverse_norm", {squared_norms({matrix})}, {{"least", 1e-7}})[0]);
+    for (int64_t i = 0; i < iterations; ++i) {
+        const Tensor gram = matmul(x, x, {.transpose_a = tall, .transpose_b = !tall});
+        const Tensor mix = add(cast(gram, f32) * b, matmul(gram, gram, {.a_factor = c, .dtype = f32}), dtype);
+        x = add(cast(x, f32) * a, tall ? matmul(x, mix, {.dtype = f32}) : matmul(mix, x, {.dtype = f32}), dtype);
+    }
+    return cast(x, f32);
+}
+
+class Muon {
+public:
+    explicit Muon(Options& options)
+        : rate_(options.amount("lr", 0.02, "The peak learning rate of the matrices")),
+          momentum_(read_momentum(options, 0.95)),
+          nesterov_(options.get("nesterov", true, "Look ahead along the velocity")),
+          iterations_(options.count("ns_steps", 5, "Newton-Schulz iterations")),
+          match_adamw_(options.choice("adjust_lr", {"original", "match_rms_adamw"},
+                                      "How a matrix's shape scales its rate") != "original"),
+          decay_(options, 0.1),
+          adam_rate_(
+              options.amount("adamw_lr", 1e-3, "The peak rate of AdamW, which takes embeddings, the head and gains")),
+          adam_(options) {}
+
+    Record facts() const { return {{"lr", rate_}}; }
+
+    Record build(const Record& request) const {
+        const Update update(request);
+        decay_.note_if_idle(update);
+        std::vector<Parameter> others;
+        for (const Parameter& parameter : update.parameters) {
+            parameter.role == "matrix" && parameter.value.type().rank() == 2 ? apply(update, parameter)
+                                                                             : others.push_back(parameter);
+        }
+        if (others.size() == update.parameters.size())
+            note(update.table + ": it holds no matrix, so only adamw_lr applies");
+        adam_.apply(update, others, adam_rate_, decay_);
+        return {};
+    }
+
+private:
+    void apply(const Update& update, const Parameter& parameter) const {
+        const Tensor fresh = update.clipped(parameter) * (1 - momentum_);
+        const Tensor old = parameter.moment("velocity");
+        const Tensor velocity = old * momentum_ + fresh;
+        assign(old, velocity, Each::update);
+        const Tensor direction = orthogonalised(nesterov_ ? fresh + velocity * momentum_ : velocity, iterations_);
+        const auto rows = static_cast<double>(parameter.value.dim(0)),
+                   columns = static_cast<double>(parameter.value.dim(1));
+        const double adjustment =
+            match_adamw_ ? 0.2 * std::sqrt(std::max(rows, columns)) : std::sqrt(std::max(1.0, rows / columns));
+        update.move(parameter, direction * (-rate_ * adjustment) + parameter.value * (-rate_ * decay_.of(parameter)));
+    }
+
+    double rate_;
+    double momentum_;
+    bool nesterov_;
+    int64_t iterations_;
+    bool match_adamw_;
+    WeightDecay decay_;
+    double adam_rate_;
+    Adam adam_;
+};
+
+Tensors newton_schulz_case() {
+    return {orthogonalised(normal("tall", {40, 8}), 2), orthogonalised(normal("wide", {8, 24}), 2),
+            orthogonalised(fill({8, 8}, 0), 1)};
+}
+
+LATHE_PLUGIN(builder<Muon>("optimizer", {"muon", "Orthogonalised momentum for matrices, and AdamW for the rest"}),
+             op({.name = "inverse_norm", .infer = like_first}), op_cases("muon/newton_schulz", newton_schulz_case));
+
+}  // namespace
+}  // namespace lathe

@@ -1,0 +1,111 @@
+"""The loggers' files after a crash and a resume, through TensorBoard's reader and W&B's message types."""
+
+import csv
+import json
+import os
+import signal
+import struct
+import subprocess
+import time
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+STEPS = 120
+KEY = "0123456789abcdef0123456789abcdef01234567"
+EXPERIMENT = f"""
+model = {{ type = "llama", layers = 2, width = 64, heads = 2 }}
+data = {{ type = "text", files = "corpus.txt", length = 32 }}
+train = {{ steps = {STEPS}, batch = 4, precision = "fp32", device = "cpu" }}
+eval = {{ every = 50, batches = 1 }}
+checkpoint = {{ every = 25 }}
+evaluators.sample = {{ prompt = '=1+1, "x"', tokens = 30 }}
+loggers.tensorboard = {{}}
+loggers.csv = {{}}
+loggers.wandb = {{ mode = "offline", project = "p", group = "g", name = "a; $(run)" }}
+"""
+
+
+def wandb_records(content):
+    """The client's file is a LevelDB log after a header of 7 bytes: records in pieces, within blocks of 32 KiB."""
+    offset, pieces = 7, b""
+    while offset < len(content):
+        if -offset % 32768 < 7:
+            offset += -offset % 32768
+        _, length, kind = struct.unpack_from("<IHB", content, offset)
+        pieces += content[offset + 7 : offset + 7 + length]
+        offset += 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def lines_of(run):
+    file = run / "metrics.jsonl"
+    return file.read_text().split("\n")[:-1] if file.exists() else []
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("loggers")
+    (folder / "corpus.txt").write_text("a lathe turns,\nand cuts\n" * 500)
+    (folder / "e.toml").write_text(EXPERIMENT)
+    run = folder / "run"
+    environment = {**os.environ, "WANDB_API_KEY": KEY, "WANDB_ERROR_REPORTING": "false", "HOME": str(folder)}
+    command = ["lathe", "run", "e.toml", "--out", "run"]
+    with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL) as doomed:
+        while len(lines_of(run)) < 60:
+            assert doomed.poll() is None
+            time.sleep(0.002)
+        doomed.send_signal(signal.SIGKILL)
+    resumed = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+    assert resumed.returncode == 0
+    assert "resuming from step" in resumed.stdout
+    assert "loggers." not in resumed.stderr
+    return run
+
+
+@pytest.fixture(scope="module")
+def losses(run):
+    metrics = [json.loads(line) for line in lines_of(run)]
+    assert [line["step"] for line in metrics] == list(range(1, STEPS + 1))
+    return [(line["step"], line["loss"]) for line in metrics]
+
+
+def test_tensorboard_shows_each_step_once(run, losses):
+    events = EventAccumulator(str(run / "tensorboard"), purge_orphaned_data=False).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("loss")] == [
+        (step, pytest.approx(loss)) for step, loss in losses
+    ]
+    assert [event.step for event in events.Scalars("val_bits_per_byte")] == [50, 100, STEPS]
+
+
+def test_csv_shows_each_step_once_and_keeps_text_as_text(run, losses):
+    with (run / "metrics.csv").open(newline="", encoding="utf-8", errors="replace") as file:
+        rows = list(csv.DictReader(file))
+    assert [(int(row["step"]), float(row["loss"])) for row in rows] == losses
+    assert [row["step"] for row in rows if row["val_loss"] != ""] == ["50", "100", str(STEPS)]
+    assert rows[-1]["sample"].startswith("'=1+1, \"x\"")
+
+
+def test_wandb_holds_one_run_with_each_step_once(run, losses):
+    (file,) = run.glob("wandb/offline-run-*/*.wandb")
+    records = list(wandb_records(file.read_bytes()))
+    history = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for record in records
+        if record.HasField("history")
+    ]
+    assert [(row["_step"], row["loss"]) for row in history] == losses
+    about = next(record.run for record in records if record.HasField("run"))
+    assert (about.project, about.run_group, about.display_name) == ("p", "g", "a; $(run)")
+    assert about.run_id == (run / "wandb/run-id").read_text()
+
+
+def test_no_key_reaches_the_run_or_an_error(run):
+    assert not [file for file in run.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
+    command = ["lathe", "run", "e.toml", "--set", f"loggers.wandb.api_key={KEY}"]
+    refused = subprocess.run(command, cwd=run.parent, capture_output=True, text=True)
+    assert "loggers.wandb.api_key: unknown key" in refused.stderr
+    assert KEY not in refused.stderr
