@@ -2,6 +2,8 @@
 
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
+#include <thread>
 
 namespace lathe::host {
 namespace {
@@ -10,13 +12,18 @@ std::atomic<int> received = 0;
 
 }  // namespace
 
+// A thread waits for them, and all others block them. A handler would run on whichever stack is current, and some of
+// oneDNN's kernels point theirs at the start of a heap block, so that a signal's frame overwrites its neighbour.
 void catch_stop_signals() {
-    for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) {
-        struct sigaction action {};
-        action.sa_handler = [](int number) { received = number; };
-        action.sa_flags = static_cast<int>(SA_RESTART | (signal == SIGINT ? SA_RESETHAND : 0));
-        sigaction(signal, &action, nullptr);
-    }
+    sigset_t stops;
+    sigemptyset(&stops);
+    for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) sigaddset(&stops, signal);
+    pthread_sigmask(SIG_BLOCK, &stops, nullptr);
+    std::thread([stops] {
+        for (int signal = 0; sigwait(&stops, &signal) == 0;) {
+            if (received.exchange(signal) == SIGINT && signal == SIGINT) std::_Exit(128 + SIGINT);
+        }
+    }).detach();
     // A closed pipe, or a limit on file size, must show as a failed write and not end the run unsaved.
     std::signal(SIGPIPE, SIG_IGN);
     std::signal(SIGXFSZ, SIG_IGN);
