@@ -34,6 +34,9 @@ set_source_files_properties(ops/matmul/cpu.cpp ops/attention/cpu.cpp PROPERTIES 
 
 builtin(llama SOURCES models/llama.cpp)
 builtin(quantizers SOURCES quantizers/none.cpp KERNELS quantizers/mxfp4.cpp)
+builtin(catalogue SOURCES quantizers/learned.cpp quantizers/rows.cpp quantizers/surrogates.cpp
+        KERNELS quantizers/learned_kernels.cpp quantizers/rows_kernel.cpp quantizers/surrogates_kernels.cpp)
+builtin(custom SOURCES quantizers/custom.cpp KERNELS quantizers/custom_kernels.cpp)
 builtin(quartet SOURCES backward/quartet.cpp)
 builtin(data SOURCES data/windows.cpp data/text.cpp data/tokens.cpp data/manifest.cpp
         LIBRARIES ${XXHASH_LIBRARY} nlohmann_json::nlohmann_json)
@@ -42,3 +45,4 @@ builtin(schedules SOURCES schedules/schedules.cpp)
 builtin(loggers SOURCES loggers/console.cpp loggers/csv.cpp loggers/metrics.cpp loggers/tensorboard.cpp
         loggers/wandb.cpp LIBRARIES Boost::headers nlohmann_json::nlohmann_json)
 builtin(sample SOURCES evaluators/sample.cpp)
+builtin(tensor_stats SOURCES evaluators/tensor_stats.cpp KERNELS evaluators/tensor_stats_kernel.cpp)

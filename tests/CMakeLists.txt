@@ -44,7 +44,7 @@ foreach(source IN LISTS test_sources)
 endforeach()
 
 add_check(op_cases fast true "${bin}/lathe check")
-foreach(file quantizers schemes llama)
+foreach(file quantizers schemes nvfp4 llama)
   set(compare "${bin}/lathe-reference \"$LATHE_TEST_DATA/reference/quartet/${file}.safetensors\"")
   add_check(reference_${file} fast "${has_data}" "${compare}")
   add_check(reference_${file}_simulated fast "${has_data} && ${has_simulator}" "${simulator} ${compare} simulated")

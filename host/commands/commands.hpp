@@ -49,8 +49,20 @@ int plugins_command(const PluginsArguments& arguments);
 
 struct CheckArguments {
     std::string name, folder, device = "auto";
+    std::string vectors;
+    Strings options;  // of the quantizer that the vectors test, as KEY=VALUE
+    double tolerance = 1e-5;
 };
 int check_command(const CheckArguments& arguments);
+int vectors_command(const CheckArguments& arguments);
+
+struct DumpArguments {
+    Source run;
+    Strings patterns;
+    std::string out = "dump.safetensors";
+    bool list = false;
+};
+int dump_command(const DumpArguments& arguments);
 
 struct BenchArguments {
     Source experiment;

@@ -133,7 +133,7 @@ private:
         std::vector<Programs> programs;
         std::vector<Batch> batches;
         for (Side* side : {&a_, &b_}) {
-            programs.push_back(side->session.engine.load(side->session.tracer.inspection(samples, false)));
+            programs.push_back(side->session.engine.load(side->session.tracer.inspection(samples, {{"fuse", false}})));
             batches.emplace_back(side->session.data, side->session.engine, train_a.batch, samples)
                 .fill(LATHE_TRAINING, side->trainer.progress.samples);
         }

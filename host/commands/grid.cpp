@@ -84,6 +84,7 @@ int exit_status_of(const std::vector<RunStatus>& statuses) {
 }  // namespace
 
 int grid_command(const GridArguments& arguments) {
+    if (!arguments.dry_run) catch_stop_signals();
     if (arguments.json) log_to_standard_error();
     const Grid grid(arguments.grid.name, arguments.grid.overrides);
     require(!grid.axes.empty(), arguments.grid.name, " has no [grid] table; `lathe run` trains a single experiment");
@@ -113,7 +114,6 @@ int grid_command(const GridArguments& arguments) {
         print_actions(directory, jobs, options, arguments.json);
         return exit_done;
     }
-    catch_stop_signals();
     write_index(directory, grid, all);
     const std::vector<RunStatus> statuses = Worker(directory, grid.plugin_folder, jobs, options).work();
     print_statuses(statuses, arguments.json);

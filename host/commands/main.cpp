@@ -11,11 +11,12 @@ namespace {
 
 using Command = std::function<int()>;
 
-void add_overrides(CLI::App& app, const char* flag, Strings& overrides,
-                   const char* help = "Override a setting, as in --set optimizer.lr=6e-4") {
+CLI::Option* add_overrides(CLI::App& app, const char* flag, Strings& overrides,
+                           const char* help = "Override a setting, as in --set optimizer.lr=6e-4") {
     // Taken as typed: CLI11 would split a [list] into several values.
-    app.add_option_function<std::string>(
-           flag, [&overrides](const std::string& assignment) { overrides.push_back(assignment); }, help)
+    return app
+        .add_option_function<std::string>(
+            flag, [&overrides](const std::string& assignment) { overrides.push_back(assignment); }, help)
         ->type_name("KEY=VALUE")
         ->trigger_on_parse();
 }
@@ -124,6 +125,17 @@ void add_stored_run_commands(CLI::App& app, Command& chosen) {
     eval.add_option("--batches", scoring.batches, "A count, or all")->capture_default_str()->type_name("N");
     eval.add_flag("--json", scoring.json, "Print JSON");
 
+    auto [dump, dumping] = add_command(
+        app, chosen, "dump", "Write a checkpoint's activations, gradients and quantized operands", dump_command);
+    add_source(dump, "RUN", "A run directory, or RUN:STEP", dumping.run);
+    dump.add_option("--match", dumping.patterns, "The tensors to write; may be repeated")
+        ->type_name("GLOB")
+        ->allow_extra_args(false);
+    CLI::Option* out =
+        dump.add_option("--out", dumping.out, "The safetensors file")->capture_default_str()->type_name("FILE");
+    dump.add_flag("--list", dumping.list, "Print names and shapes instead")->excludes(out);
+    dump.footer("They come from the first micro-batch of the step after the checkpoint.");
+
     auto [sample, drawing] =
         add_command(app, chosen, "sample", "Generate bytes or token ids from a checkpoint", sample_command);
     add_source(sample, "RUN", "A run directory, or RUN:STEP", drawing.run);
@@ -153,6 +165,15 @@ void add_plugin_commands(CLI::App& app, Command& chosen) {
     check.add_option("--device", checking.device, "The device to compare with the CPU")
         ->capture_default_str()
         ->type_name("NAME");
+    CLI::Option* vectors =
+        check
+            .add_option("--vectors", checking.vectors,
+                        "Compare the quantizer NAME with x, y and optionally dy, dx in this safetensors file")
+            ->type_name("FILE");
+    add_overrides(check, "--set", checking.options, "An option of that quantizer")->needs(vectors);
+    check.add_option("--tolerance", checking.tolerance, "The relative L2 error that the vectors allow")
+        ->capture_default_str()
+        ->needs(vectors);
     check.footer(
         "Each case runs forward and backward between guard bytes. It must repeat its bits, and agree with "
         "its\ncomposed form, the CPU and finite differences.");

@@ -19,9 +19,9 @@ int sample_command(const SampleArguments& arguments) {
     Session session(*experiment, {.synthetic = true, .vocab = run.record.vocab});
     checkpoint.load(session.engine);
 
-    Probe probe(session);
+    Probe probe(session, checkpoint.progress);
     for (const Instance& evaluator : experiment->evaluators) {
-        evaluator.on("start", session.facts());
+        evaluator.on("start", session.facts(), &probe);
         fmt::print("{}\n", evaluator.on("evaluate", checkpoint.progress.clocks(), &probe).get("sample", std::string()));
     }
     return exit_done;

@@ -19,11 +19,7 @@ constexpr Clock case_clock{.seed = 7, .step = 3, .first_sample = 2, .micro_batch
 
 // Keeps "output I" and "the gradient of P", where the gradient of output I is the state "weights of output I".
 Blueprint trace_case(const Instance& example, const Registry& registry, const Device& device, bool fused) {
-    Record settings = Record(device.facts()).merge(example.facts());
-    Graph graph(
-        registry,
-        settings.merge(
-            {{"fuse", fused}, {"deterministic", true}, {"autotune", false}, {"samples", 1}, {"training", true}}));
+    Graph graph(registry, plain_settings(device.facts()).merge(example.facts()).set("fuse", fused));
     const auto outputs = example.build(&graph, {}).get<Tensors>("outputs");
     Gradients seeds;
     for (size_t i = 0; i < outputs.size(); ++i) {

@@ -5,6 +5,17 @@
 
 namespace lathe::host {
 
+// The settings of a graph in fp32 that belongs to no experiment.
+inline Record plain_settings(Record device) {
+    return device.merge({{"precision", "fp32"},
+                         {"carrier", "auto"},
+                         {"fuse", true},
+                         {"deterministic", true},
+                         {"autotune", false},
+                         {"samples", 1},
+                         {"training", true}});
+}
+
 // By tensor id.
 using Gradients = std::map<LatheTensor, Tensor>;
 

@@ -41,7 +41,7 @@ Child::Child(const Strings& arguments, const std::map<std::string, std::string>&
     if (id_ < 0) throw Error(text("cannot start a process: ", std::strerror(errno)));
     if (id_ > 0) return;
     // Other threads exist, so nothing here may allocate.
-    std::signal(SIGTERM, SIG_DFL);
+
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     const int file = output.empty() ? -1 : open(output.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
     if (file >= 0) {

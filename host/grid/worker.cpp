@@ -171,8 +171,7 @@ void Worker::reap(Task& task) {
     task.child.reset();
     task.done = true;
     const RunStatus status = status_of(directory_ / job.name, job.identity);
-    // A run that is told to stop before it has set up its handlers dies of the signal.
-    const bool stopped = *exit == status_stopped || (*exit > 128 && (stopping_ || stop_signal() != nullptr));
+    const bool stopped = *exit == status_stopped;
     if (*exit != 0 && !stopped) task.failure = text("exit status ", *exit, last_error(claim_folder(job) / "output"));
     if (*exit == 0 && status.state == "stale") task.failure = "its data or a plugin changed after the grid had started";
     task.claim.reset();

@@ -31,10 +31,30 @@ void fill_basics(LatheHost& table) {
     table.reject = [](LatheOptions* options, const char* key, const char* reason) {
         return guard([&] { static_cast<Section*>(options)->reject(key, reason); });
     };
+}
+
+Probe& probe_of(LatheRun* run) {
+    if (run == nullptr) throw Error("only an evaluator can run the model");
+    return *static_cast<Probe*>(run);
+}
+
+void fill_running(LatheHost& table) {
     table.forward = [](LatheRun* run, LatheRecord sample, const char* output, LatheSink result) {
+        return guard([&] { Record{{output, probe_of(run).forward(Record(sample), output)}}.put_into(result); });
+    };
+    table.inspect = [](LatheRun* run, const void* key,
+                       LatheStatus (*choose)(void*, LatheGraph*, LatheRecord, LatheSink), void* self,
+                       LatheSink values) {
         return guard([&] {
-            if (run == nullptr) throw Error("only an evaluator can run the model");
-            Record{{output, static_cast<Probe*>(run)->forward(Record(sample), output)}}.put_into(result);
+            const Record& variables = probe_of(run).inspect(key, [&](LatheGraph* graph, const Record& tensors) {
+                Record wanted;
+                detail::check(choose(self, graph, *Lent(tensors), wanted.sink()));
+                return wanted;
+            });
+            for (const auto& [name, variable] : variables) {
+                const std::vector<float> found = probe_of(run).engine().read_floats(std::get<std::string>(variable));
+                Record{{name, Floats(found.begin(), found.end())}}.put_into(values);
+            }
         });
     };
 }
@@ -125,8 +145,9 @@ void fill_rewriting(LatheHost& table) {
 
 const LatheHost& host_table() {
     static const LatheHost table = [] {
-        LatheHost filled{LATHE_SIZE_THROUGH(LatheHost, forward)};
+        LatheHost filled{LATHE_SIZE_THROUGH(LatheHost, inspect)};
         fill_basics(filled);
+        fill_running(filled);
         fill_building(filled);
         fill_rewriting(filled);
         return filled;

@@ -60,7 +60,7 @@ Experiment::Experiment(const Setting& file, std::shared_ptr<const Registry> regi
     read_groups();
     for_each_table("quantize", false, {}, [&](const std::shared_ptr<Section>& section, const std::string& /*name*/) {
         QuantizeTable table{section, Selector(section->options())};
-        const Strings operands{"weight", "activation", "gradient"};
+        const Strings operands{"weight", "activation", "gradient", "gradient_t", "activation_t"};
         for (const std::string& operand : operands) section->table(operand);
         section->refuse_unknown();
         for (const std::string& operand : operands) {

@@ -63,7 +63,7 @@ void LayerRules::require_use() const {
         for (const auto& [slot, quantizer] : table->slots) {
             if (called_.contains({layer, slot}) || quantizer.facts().get("identity", false)) continue;
             table->section->reject(slot, text("would have no effect on ", layer,
-                                              ": no [backward] table gives that layer a scheme that quantizes"));
+                                              ": no [backward] table gives that layer a scheme that reads it"));
         }
     }
 }

@@ -28,7 +28,7 @@ TrainingRun::TrainingRun(const Experiment& experiment, fs::path directory, const
       directory_(std::move(directory)),
       session_(experiment, {.training = true, .evaluation = true}),
       trainer_(session_),
-      probe_(session_),
+      probe_(session_, trainer_.progress),
       checkpoints_(directory_) {
     require_limit(experiment, session_.data.length());
     record_.identity = Identity(experiment, session_.data, session_.used);
@@ -54,7 +54,7 @@ TrainingRun::TrainingRun(const Experiment& experiment, fs::path directory, const
         experiment.section("train").reject(
             reached_limit(), text("is already reached at step ", trainer_.progress.step, ", where the fork starts"));
     }
-    for (const Instance& evaluator : experiment.evaluators) evaluator.on("start", session_.facts());
+    for (const Instance& evaluator : experiment.evaluators) evaluator.on("start", session_.facts(), &probe_);
 }
 
 // Called again once the run is ours, since another writer may have come and gone meanwhile.

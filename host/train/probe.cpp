@@ -20,4 +20,26 @@ Floats Probe::forward(const Record& sample, const std::string& output) {
     return {values.begin(), values.end()};
 }
 
+const Record& Probe::inspect(const void* key, const Tracer::Choose& choose) {
+    const TrainSettings& train = session_.experiment.train;
+    if (!inspections_.contains(key)) {
+        const std::string prefix = text("inspection ", inspections_.size(), ": ");
+        Record variables;
+        Blueprint blueprint = session_.tracer.inspection(train.micro_batch, {{"inspecting", true}}, prefix,
+                                                         [&](LatheGraph* graph, const Record& tensors) {
+                                                             Record chosen = choose(graph, tensors);
+                                                             for (const auto& entry : chosen)
+                                                                 variables.set(entry.first, prefix + entry.first);
+                                                             return chosen;
+                                                         });
+        inspections_.emplace(key, Inspection{session_.engine.load(std::move(blueprint)), variables});
+    }
+    if (!batch_) batch_.emplace(session_.data, session_.engine, train.batch, train.micro_batch);
+    batch_->fill(LATHE_TRAINING, progress_.samples);
+    batch_->upload(0, {session_.experiment.seed, progress_.step});
+    inspections_.at(key).programs.at(Phase::micro_batch).run();
+    session_.device.wait();
+    return inspections_.at(key).variables;
+}
+
 }  // namespace lathe::host

@@ -1,6 +1,7 @@
 // The model as evaluators see it.
 #pragma once
 
+#include "store/checkpoint.hpp"
 #include "train/session.hpp"
 
 struct LatheRun {};
@@ -9,13 +10,26 @@ namespace lathe::host {
 
 class Probe : public LatheRun {
 public:
-    explicit Probe(Session& session) : session_(session) {}
+    Probe(Session& session, const Progress& progress) : session_(session), progress_(progress) {}
 
     // The first call for an output traces a graph of one sample, with memory of its own.
     Floats forward(const Record& sample, const std::string& output);
 
+    // Runs the inspection for `key`, tracing it the first time, on the first micro-batch of the next step. Returns the
+    // variable that holds each chosen tensor.
+    const Record& inspect(const void* key, const Tracer::Choose& choose);
+    const Engine& engine() const { return session_.engine; }
+
 private:
+    struct Inspection {
+        Programs programs;
+        Record variables;
+    };
+
     Session& session_;
+    const Progress& progress_;
+    std::map<const void*, Inspection> inspections_;
+    std::optional<Batch> batch_;
     std::map<std::string, Programs> programs_;
 };
 

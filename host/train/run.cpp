@@ -55,15 +55,21 @@ void TrainingRun::report(Record metrics, bool last) {
     const Progress& progress = trainer_.progress;
     const int64_t batches = last ? experiment_.eval.final_batches : experiment_.eval.batches;
     const bool evaluating = last || is_multiple(progress.step, experiment_.eval.every);
-    if (!evaluating && !metrics.has("skipped") && !is_multiple(progress.step, experiment_.train.log_every)) return;
+    // One with a period of its own also looks at the first update of a divergence.
+    std::vector<const Instance*> due;
+    for (const Instance& evaluator : experiment_.evaluators) {
+        const auto every = evaluator.facts().get<int64_t>("every", 0);
+        if (every > 0 ? last || is_multiple(progress.step, every) || progress.skips == 1 : evaluating)
+            due.push_back(&evaluator);
+    }
+    if (!evaluating && due.empty() && !metrics.has("skipped") &&
+        !is_multiple(progress.step, experiment_.train.log_every))
+        return;
 
     metrics.set("tokens_per_s", static_cast<double>(progress.tokens - logged_tokens_) / seconds_since(logged_at_));
     metrics.set("seconds", progress.seconds);
-    if (evaluating) {
-        if (session_.can_evaluate() && batches != 0) metrics.merge(session_.evaluate(batches));
-        for (const Instance& evaluator : experiment_.evaluators)
-            metrics.merge(evaluator.on("evaluate", progress.clocks(), &probe_));
-    }
+    if (evaluating && session_.can_evaluate() && batches != 0) metrics.merge(session_.evaluate(batches));
+    for (const Instance* evaluator : due) metrics.merge(evaluator->on("evaluate", progress.clocks(), &probe_));
     logged_at_ = Time::now();
     logged_tokens_ = progress.tokens;
     owner_->confirm();

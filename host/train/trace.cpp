@@ -163,24 +163,37 @@ Blueprint Tracer::probe(const std::string& output) const {
     return make_blueprint(graph, {Phase::micro_batch});
 }
 
-Blueprint Tracer::inspection(int64_t micro_batch, bool fused) const {
-    Graph graph(experiment_.registry(), graph_settings(experiment_, device_, micro_batch, true).set("fuse", fused));
+Blueprint Tracer::inspection(int64_t micro_batch, const Record& settings, const std::string& prefix,
+                             const Choose& choose) const {
+    Graph graph(experiment_.registry(), graph_settings(experiment_, device_, micro_batch, true).merge(settings));
     graph.frozen = true;
     const LayerRules rules(experiment_, graph);
     const Record outputs = forward(graph, rules);
-    auto tensors = graph.named();
-    tensors.emplace_back("loss", outputs.get<Tensor>("loss"));
-    for (const auto& [name, tensor] : tensors) graph.keep(Phase::micro_batch, "inspected." + name, tensor);
+    Record tensors;
+    for (const auto& [name, tensor] : graph.named()) tensors.set(name, tensor);
+    tensors.set("loss", outputs.get<Tensor>("loss"));
+    for (const Variable& parameter : parameters_of(graph)) tensors.set(parameter.name, parameter.tensor);
 
-    std::reverse(tensors.begin(), tensors.end());
-    for (const Variable& parameter : parameters_of(graph)) tensors.emplace_back(parameter.name, parameter.tensor);
     const Gradients gradients = differentiate(graph, loss_seed(graph, outputs), rules.schemes());
     std::multimap<LatheTensor, std::string> in_order;
-    for (const auto& [name, tensor] : tensors) {
-        if (gradients.contains(tensor.id())) in_order.emplace(gradients.at(tensor.id()).id(), name);
+    for (const auto& [name, value] : tensors) {
+        const auto found = gradients.find(std::get<Tensor>(value).id());
+        if (found != gradients.end()) in_order.emplace(found->second.id(), name);
     }
-    for (const auto& [gradient, name] : in_order)
-        graph.keep(Phase::micro_batch, text("inspected.", name, ".gradient"), Tensor(gradient));
+    for (const auto& [gradient, name] : in_order) tensors.set(name + ".gradient", Tensor(gradient));
+    for (const auto& [name, tensor] : graph.named()) tensors.set(name, tensor);
+    Strings layers;
+    for (const MarkedRegion& layer : graph.regions()) {
+        if (layer.kind != "linear" || !layer.values.has("input")) continue;
+        layers.push_back(layer.name);
+        tensors.merge({{layer.name + ".input", layer.values.get<Tensor>("input")},
+                       {layer.name + ".weight", layer.values.get<Tensor>("weight")}});
+    }
+
+    for (const auto& [name, value] : choose ? choose(&graph, tensors.set("linear layers", layers)) : tensors) {
+        graph.keep(Phase::micro_batch, prefix + name, std::get<Tensor>(value));
+    }
+    graph.place(-1);
     fuse(graph);
     return make_blueprint(graph, {Phase::micro_batch});
 }

@@ -50,8 +50,11 @@ public:
     Blueprint evaluation(int64_t micro_batch) const;
     // One sample, with `output` kept as probe.OUTPUT.
     Blueprint probe(const std::string& output) const;
-    // Keeps every named tensor, then every gradient in the order of the backward pass, as inspected.NAME.
-    Blueprint inspection(int64_t micro_batch, bool fused) const;
+    // `choose` receives every named tensor, each linear layer's ".input" and ".weight", then the gradients in the order
+    // of the backward pass, and the names of the "linear layers". What it returns is kept under `prefix`.
+    using Choose = std::function<Record(LatheGraph*, const Record& tensors)>;
+    Blueprint inspection(int64_t micro_batch, const Record& settings, const std::string& prefix = "inspected.",
+                         const Choose& choose = {}) const;
 
     // The schedule's factor, what the gradients are multiplied by, and the number of this update from 1.
     static constexpr std::array update_scalars{"factor", "gradient_scale", "update"};

@@ -41,7 +41,7 @@ public:
         // In a session of its own, it misses the terminal's signals and ends when the pipe does.
         posix_spawnattr_t attributes;
         posix_spawnattr_init(&attributes);
-        posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+        posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);  // the stop signals stay blocked, too
         const std::array<char*, 2> arguments{program.data(), nullptr};
         const int failure = posix_spawnp(&helper_, program.c_str(), &actions, &attributes, arguments.data(), environ);
         posix_spawn_file_actions_destroy(&actions);

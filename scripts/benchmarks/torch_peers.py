@@ -48,7 +48,10 @@ class Block(nn.Module):
         self.heads = shape.heads
         self.norm1, self.norm2 = nn.RMSNorm(shape.width, 1e-5), nn.RMSNorm(shape.width, 1e-5)
         self.qkv, self.out = nn.Linear(shape.width, 3 * shape.width, False), nn.Linear(shape.width, shape.width, False)
-        self.up, self.down = nn.Linear(shape.width, 2 * shape.hidden, False), nn.Linear(shape.hidden, shape.width, False)
+        self.up, self.down = (
+            nn.Linear(shape.width, 2 * shape.hidden, False),
+            nn.Linear(shape.hidden, shape.width, False),
+        )
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)

@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import shutil
-import signal
 import sys
 import tomllib
 from pathlib import Path
@@ -23,7 +22,7 @@ def stored_id(folder: Path) -> str:
 def feed(settings: dict[str, Any], folder: Path) -> None:
     import wandb
 
-    mode = os.environ.get("WANDB_MODE", "online") if settings["mode"] == "auto" else settings["mode"]
+    mode: Any = os.environ.get("WANDB_MODE", "online") if settings["mode"] == "auto" else settings["mode"]
     offline = mode in ("offline", "dryrun")
     if offline:
         # An offline run cannot be resumed, so it is built again from the history that Lathe sends first.
@@ -54,9 +53,6 @@ def feed(settings: dict[str, Any], folder: Path) -> None:
 
 
 def main() -> int:
-    # A scheduler signals every process of a job; this one must live until Lathe has saved and closed the pipe.
-    for stop in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(stop, signal.SIG_IGN)
     try:
         settings = json.loads(sys.stdin.buffer.readline())
         folder = Path(settings["directory"]) / "wandb"

@@ -37,6 +37,21 @@ TEST_CASE_FIXTURE(Scratch, "a Quartet run that is killed twice, and stopped once
     CHECK(metrics("whole").back()["val_loss"] < 1.0);
 }
 
+TEST_CASE_FIXTURE(Scratch, "a storm of stop signals disturbs no product") {
+    const std::string run = "run tiny.toml --set train.batch=256 --set train.steps=4 --set eval.final=0 --out ";
+    succeed(run + "whole");
+    Process stormed(directory, command(run + "stormed"));
+    wait_for_step("stormed", 1);
+    wait_until([&] {
+        for (int i = 0; i < 100; ++i) stormed.signal(SIGUSR1);
+        return fs::exists(directory / "stormed/checkpoints") || !stormed.running();
+    });
+    const Outcome outcome = stormed.wait();
+    REQUIRE_MESSAGE((outcome.status == 75 || outcome.status == 0), outcome.errors);
+    succeed(run + "stormed");
+    CHECK(weights("stormed") == weights("whole"));
+}
+
 TEST_CASE_FIXTURE(Scratch, "the thread count changes no bit") {
     for (const std::string threads : {"1", "3"}) {
         environment = {"OMP_NUM_THREADS=" + threads};

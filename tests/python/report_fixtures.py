@@ -43,6 +43,16 @@ def write_run(directory, loss=3.0, *, seed=0, tokens=4000, settings=(), last=(),
     return directory
 
 
+def add_tensor_stats(run, by_step):
+    """Adds `{step: {"LAYER/TENSOR/STAT": value}}` to the lines of a written run."""
+    path = run / "metrics.jsonl"
+    lines = [json.loads(text) for text in path.read_text().splitlines()]
+    for line in lines:
+        line |= {f"stats/{key}": value for key, value in by_step.get(line["step"], {}).items()}
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return run
+
+
 def write_grid(directory, axes, describe):
     """`describe(*labels)` gives the arguments of write_run, or None for a run that has not started."""
     entries = []

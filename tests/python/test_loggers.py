@@ -86,7 +86,7 @@ def test_csv_shows_each_step_once_and_keeps_text_as_text(run, losses):
         rows = list(csv.DictReader(file))
     assert [(int(row["step"]), float(row["loss"])) for row in rows] == losses
     assert [row["step"] for row in rows if row["val_loss"] != ""] == ["50", "100", str(STEPS)]
-    assert rows[-1]["sample"].startswith("'=1+1, \"x\"")
+    assert rows[-1]["sample"].startswith('\'=1+1, "x"')
 
 
 def test_wandb_holds_one_run_with_each_step_once(run, losses):

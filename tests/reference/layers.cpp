@@ -21,6 +21,15 @@ void expect_values(Reference& reference, const std::string& name, const Values& 
     reference.expect_at_most(name, worst, 1);
 }
 
+// The files record the published code's faults too.
+Instance as_published(const std::string& name, const Json& arguments) {
+    const Instance plain = configure("quantizer", name, as_toml(arguments));
+    const auto& declared = plain.section().declared();
+    const bool has_faults = std::any_of(declared.begin(), declared.end(),
+                                        [](const Section::Option& option) { return option.key == "upstream"; });
+    return has_faults ? configure("quantizer", name, as_toml(arguments) + "upstream = true") : plain;
+}
+
 void bind_if_present(Workbench& bench, const Reference& reference, const std::string& stored, const std::string& name) {
     if (reference.has(stored)) bench.bind(name, reference.shape(stored), reference.values(stored));
 }
@@ -31,7 +40,8 @@ void check_quantizers(Reference& reference) {
     reference.for_each_case({"quantizer"}, [&](const std::string& name, const Json& spec, bool fused) {
         const std::string input = "input." + spec.at("input").get<std::string>();
         Workbench bench(reference.device, {{"fuse", fused}});
-        bench.use("activation", configure("quantizer", spec.at("quantizer"), as_toml(spec.at("kwargs"))));
+        bench.use("activation", as_published(spec.at("quantizer"), spec.at("kwargs")));
+        bind_if_present(bench, reference, name + ".noise", "q.rows.noise");
         bind_if_present(bench, reference, name + ".uniform", "q.rows.uniform");
         bind_if_present(bench, reference, name + ".rotation", "layer.rotation");
         const Tensor x = bench.input("x", reference.shape(input + ".x"), reference.values(input + ".x"));
@@ -43,6 +53,37 @@ void check_quantizers(Reference& reference) {
         bench.run();
         expect_values(reference, name + ".y", bench.read("y"), spec.at("ties"));
         if (reference.has(name + ".dx")) expect_values(reference, name + ".dx", bench.read("dx"), spec.at("ties"));
+        for (const std::string learned : {"step", "offset"}) {
+            if (!reference.has(text(name, '.', learned))) continue;
+            reference.expect(text(name, '.', learned), bench.read("q." + learned), 1e-4);
+            reference.expect(text(name, ".d", learned), bench.read("dq." + learned), 1e-4);
+        }
+    });
+}
+
+void check_nvfp4(Reference& reference) {
+    reference.for_each_case({}, [&](const std::string& name, Json spec, bool fused) {
+        const bool eden = reference.has(name + ".signs");
+        if (spec.value("square", false)) spec["block"] = {16, 16};
+        spec.erase("square");
+        if (eden) spec["rerotate"] = "signs";
+        Workbench bench(reference.device, {{"fuse", fused}});
+        if (reference.has(name + ".uniform")) {
+            if (!eden) spec["rounding"] = "stochastic";
+            // MS-EDEN has one draw for each block, and reads the block's first.
+            const Values stored = reference.values(name + ".uniform");
+            Values draws(reference.file.type("x").size());
+            for (size_t i = 0; i < draws.size(); ++i) draws[i] = stored[i / (draws.size() / stored.size())];
+            bench.bind("q.rows.uniform", reference.shape("x"), draws);
+        }
+        bind_if_present(bench, reference, name + ".signs", "layer.rotation");
+        bench.use("activation", configure("quantizer", eden ? "MSEdenQuantizer" : "NVFP4Quantizer", as_toml(spec)));
+        const Tensor x = bench.input("x", reference.shape("x"), reference.values("x"));
+        bench.keep(
+            "y", quantize("activation", {.layer = "layer", .name = "q", .role = "activation", .x = {x}, .redraw = true})
+                     .rows.in_fp32(false));
+        bench.run();
+        reference.expect(name + ".y", bench.read("y"), 1e-5);
     });
 }
 
@@ -52,7 +93,7 @@ void check_schemes(Reference& reference) {
             Workbench bench(reference.device, {{"fuse", fused}});
             for (const std::string slot : {"weight", "activation", "gradient"}) {
                 const std::string key = slot.substr(0, 1) + "_quant";
-                bench.use(slot, configure("quantizer", spec.at(key), as_toml(spec.at(key + "_kwargs"))));
+                bench.use(slot, as_published(spec.at(key), spec.at(key + "_kwargs")));
             }
             bind_if_present(bench, reference, name + ".rotation", "layer.rotation");
             const Linear layer({"layer"}, bench.input("w", reference.shape("w"), reference.values("w")));

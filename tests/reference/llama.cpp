@@ -96,7 +96,7 @@ std::string experiment_toml(const Reference& reference, const Json& spec, bool f
 
 void check_first_pass(Reference& reference, const std::string& name, Session& session, const Strings& parameters) {
     const int64_t samples = session.experiment.train.micro_batch;
-    Programs pass = session.engine.load(session.tracer.inspection(samples, session.experiment.train.fuse));
+    Programs pass = session.engine.load(session.tracer.inspection(samples, {}));
     Batch batch(session.data, session.engine, samples, samples);
     batch.fill(LATHE_TRAINING, 0);
     batch.upload(0, {});

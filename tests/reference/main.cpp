@@ -50,7 +50,7 @@ int main(int count, char** words) try {
     host_table();
     lathe::require(count == 2 || count == 3, "usage: lathe-reference FILE [DEVICE]");
     const std::map<std::string, void (*)(Reference&)> checks{
-        {"quantizers", check_quantizers}, {"schemes", check_schemes}, {"llama", check_llama}};
+        {"quantizers", check_quantizers}, {"schemes", check_schemes}, {"nvfp4", check_nvfp4}, {"llama", check_llama}};
     const fs::path path = words[1];
     lathe::require(checks.contains(path.stem()), "there is no check for a file named ", path.stem().string());
     Reference reference(path, count == 3 ? words[2] : "cpu");

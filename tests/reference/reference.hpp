@@ -41,6 +41,7 @@ std::string as_toml(const Json& arguments);
 
 void check_quantizers(Reference& reference);
 void check_schemes(Reference& reference);
+void check_nvfp4(Reference& reference);
 void check_llama(Reference& reference);
 
 }  // namespace lathe::test

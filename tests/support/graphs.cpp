@@ -1,20 +1,6 @@
 #include "graphs.hpp"
 
 namespace lathe::test {
-namespace {
-
-Record default_settings(const Device& device) {
-    return Record(device.facts())
-        .merge({{"precision", "fp32"},
-                {"carrier", "auto"},
-                {"fuse", true},
-                {"deterministic", true},
-                {"autotune", false},
-                {"samples", 1},
-                {"training", true}});
-}
-
-}  // namespace
 
 const Registry& registry() {
     static const Registry loaded;
@@ -29,7 +15,7 @@ Instance configure(const std::string& kind, const std::string& name, const std::
 
 Workbench::Workbench(const std::string& device, const Record& settings)
     : device(registry(), device),
-      graph(registry(), default_settings(this->device).merge(settings)),
+      graph(registry(), plain_settings(this->device.facts()).merge(settings)),
       engine(this->device, true) {
     graph.slots = [this](const std::string& /*layer*/, const std::string& slot) {
         return slots_.contains(slot) ? &slots_.at(slot) : nullptr;
@@ -59,7 +45,8 @@ void Workbench::backward(Tensor output, const Values& gradient, const Instance* 
 void Workbench::run(const Clock& clock) {
     if (programs_.empty()) {
         fuse(graph);
-        programs_ = engine.load(make_blueprint(graph, {Phase::micro_batch}));
+        programs_ = engine.load(make_blueprint(graph, {Phase::initialise, Phase::micro_batch}));
+        programs_.at(Phase::initialise).run();
         for (const auto& [name, values] : contents_) engine.write(name, values);
     }
     engine.write("clock", std::vector{clock});

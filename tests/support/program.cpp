@@ -86,6 +86,11 @@ Process::~Process() {
 
 void Process::signal(int number) const { REQUIRE((id_ > 0 && kill(id_, number) == 0)); }
 
+bool Process::running() const {
+    siginfo_t ended{};
+    return waitid(P_PID, id_, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && ended.si_pid == 0;
+}
+
 Outcome Process::wait() {
     int status = 0;
     waitpid(std::exchange(id_, 0), &status, 0);

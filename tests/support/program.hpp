@@ -31,6 +31,7 @@ public:
     Process& operator=(const Process&) = delete;
 
     void signal(int number) const;
+    bool running() const;
     Outcome wait();
 
 private:

@@ -48,8 +48,14 @@ Values round_trip(const std::string& quantizer, const std::string& options, cons
 
 // MSE and 1 - <z, q> / <z, z>.
 std::pair<double, double> gaussian_errors(const std::string& quantizer, const std::string& options) {
-    static const Values x = gaussian(size_t{1} << 21U), z = rotated(x);
-    const Values q = round_trip(quantizer, options, x);
+    static const Values x = gaussian(size_t{1} << 21U);
+    Workbench bench("cpu", {{"inspecting", true}});
+    bench.use("slot", configure("quantizer", quantizer, options));
+    keep_quantized(bench, "y", bench.input("x", {256, 8192}, x));
+    bench.keep("z", find("y.rows.input"));
+    bench.keep("q", find("y.rows.output"));
+    bench.run();
+    const Values z = bench.read("z"), q = bench.read("q");
     double error = 0, along = 0, size = 0;
     for (size_t i = 0; i < z.size(); ++i) {
         error += std::pow(q[i] - z[i], 2);
@@ -60,11 +66,11 @@ std::pair<double, double> gaussian_errors(const std::string& quantizer, const st
 }
 
 // The mean of dW over `draws` steps, for one layer with quantized gradients alone.
-Values mean_weight_gradient(const std::string& gradient_options, int draws) {
+Values mean_weight_gradient(const std::string& gradient_options, int draws,
+                            const std::string& quantizer = "AlbertTsengQuantizer") {
     Workbench bench;
     const Instance scheme = configure("backward", "Q(E)Q(Wt)t_Q(Et)Q(Xt)t");
-    if (!gradient_options.empty())
-        bench.use("gradient", configure("quantizer", "AlbertTsengQuantizer", gradient_options));
+    if (!gradient_options.empty()) bench.use("gradient", configure("quantizer", quantizer, gradient_options));
     const Linear layer({"layer"}, bench.input("w", {32, 32}, gaussian(1024, 2)));
     bench.backward(layer(bench.input("x", {64, 32}, gaussian(2048, 3))), gaussian(2048, 4), &scheme);
     Values mean(1024);
@@ -80,7 +86,8 @@ Values mean_weight_gradient(const std::string& gradient_options, int draws) {
 
 TEST_SUITE_BEGIN("quantizers");
 
-// The expected figures were measured on the Quartet authors' code.
+// The expected figures were measured on the Quartet authors' code, on as few as 0.5 million values, which leaves a
+// misalignment a standard error of about 2e-4. The two kinds of tile share one figure, so the second has more slack.
 TEST_CASE("errors on Gaussian input match the published code's") {
     struct Row {
         std::string quantizer, options;
@@ -90,7 +97,13 @@ TEST_CASE("errors on Gaussian input match the published code's") {
                            Row{"AlbertTsengQuantizer", "stochastic = false", 1.39e-2, 9.0e-3, 4e-4},
                            Row{"AlignedAlbertTsengQuantizer", "", 1.40e-2, -2e-4, 4e-4},
                            Row{"QuestMXFP4Quantizer", "", 2.69e-2, 6.4e-2, 1e-3},
-                           Row{"QuestMXFP4Quantizer", "exponent = 'nearest'", 1.27e-2, 1.2e-2, 1e-3}}) {
+                           Row{"QuestMXFP4Quantizer", "exponent = 'nearest'", 1.27e-2, 1.2e-2, 1e-3},
+                           Row{"NVFP4Quantizer", "", 9.01e-3, 4.6e-3, 4e-4},
+                           Row{"NVFP4Quantizer", "four_over_six = true", 7.56e-3, 3.5e-3, 4e-4},
+                           Row{"NVFP4Quantizer", "block = [16, 16]", 1.24e-2, 9.3e-3, 4e-4},
+                           Row{"NVFP4Quantizer", "block = [16, 16]\nfour_over_six = true", 1.24e-2, 9.3e-3, 6e-4},
+                           Row{"NVFP4Quantizer", "rounding = 'stochastic'", 2.34e-2, 0, 4e-4},
+                           Row{"MSEdenQuantizer", "hadamard_dim = 128", 9.7e-3, 4.7e-4, 4e-4}}) {
         const auto [error, misalignment] = gaussian_errors(row.quantizer, row.options);
         const std::string found =
             text(row.quantizer, ' ', row.options, ": MSE ", error, ", misalignment ", misalignment);
@@ -184,6 +197,111 @@ TEST_CASE("the squared error of a stochastic gradient falls as 1/k, under either
         const double averaged = relative_error(mean_weight_gradient(options, 1024), exact);
         CHECK(once > 0.1);
         CHECK(std::pow(once / averaged, 2) == doctest::Approx(1024).epsilon(0.25));
+    }
+}
+
+TEST_CASE("the squared error of an MS-EDEN gradient falls as 1/k") {
+    const Values exact = mean_weight_gradient("", 1);
+    const auto error = [&](int draws) {
+        return std::pow(relative_error(mean_weight_gradient("rerotate = 'signs'", draws, "MSEdenQuantizer"), exact), 2);
+    };
+    CHECK(error(1) / error(256) == doctest::Approx(256).epsilon(0.25));
+}
+
+TEST_CASE("grids under a row's scale reach the exact Gaussian errors") {
+    for (const auto& [bits, exact] : std::map<int, double>{{1, 0.36338}, {2, 0.11885}, {3, 0.037440}, {4, 0.011543}}) {
+        CHECK(std::abs(gaussian_errors("STEQuantizer", text("bits = ", bits)).first / exact - 1) < 0.01);
+    }
+    CHECK(std::abs(gaussian_errors("STEQuantizer", "bits = 8").first / 8.782e-5 - 1) < 0.05);
+    CHECK(std::abs(gaussian_errors("FP4STEQuantizer", "").first / 0.012685 - 1) < 0.01);
+}
+
+TEST_CASE("the defaults correct the published code's faults") {
+    Values x = gaussian(32);
+    x[0] = -40;
+    const auto levels = [&](const std::string& quantizer, const std::string& options) {
+        const Values y = round_trip(quantizer, options, x);
+        return std::set<float>(y.begin(), y.end());
+    };
+    const std::set<float> uncentred = levels("ClipQuantizer", "centered = false\nbits = 2"),
+                          wide = levels("ClipQuantizer", "centered = false\nbits = 2\nupstream = true");
+    CHECK(*wide.begin() == doctest::Approx(4 * *uncentred.begin()));
+    x[0] = 3;
+    const std::set<float> ternary = levels("STEQuantizer", "bits = 1.585");
+    CHECK(ternary == std::set<float>{-*ternary.rbegin(), 0, *ternary.rbegin()});
+    CHECK(levels("AdaBinActivationQuantizer", "alpha = 2\nbeta = 0.5") == std::set<float>{-1.5, 2.5});
+
+    Workbench bench;
+    bench.use("slot", configure("quantizer", "PACTQuantizer"));
+    x[0] = 100;
+    bench.backward(keep_quantized(bench, "y", bench.input("x", {1, 32}, x)).values, Values(32, 1));
+    bench.run();
+    Values passed(32, 1);
+    passed[0] = 0;
+    CHECK(bench.read("dx") == passed);
+}
+
+TEST_CASE("custom, set up as a built-in, gives that quantizer's bits and gradient") {
+    const auto results = [](const std::string& quantizer, const std::string& options) {
+        Workbench bench;
+        bench.use("slot", configure("quantizer", quantizer, options));
+        bench.backward(keep_quantized(bench, "y", bench.input("x", {512, 256}, gaussian(131072))).values,
+                       gaussian(131072, 2));
+        bench.run();
+        return std::pair(bench.read("y"), bench.read("dx"));
+    };
+    CHECK((results("custom", "hadamard_dim = 32\nrule = 'std'\nrounding = 'nearest_toward_zero'\nmask = 'clip'") ==
+           results("QuestMXFP4Quantizer", "")));
+    CHECK((results("custom", "hadamard_dim = 32\nrule = 'ocp'\nrounding = 'stochastic'\nshrink = 0.75") ==
+           results("AlbertTsengQuantizer", "")));
+}
+
+TEST_CASE("custom rounds to the formats and blocks that it is given") {
+    const auto first_four = [](const std::string& quantizer, const std::string& options, Values x) {
+        x.resize(32);
+        const Values y = round_trip(quantizer, options, x);
+        return Values(y.begin(), y.begin() + 4);
+    };
+    // Under OCP's rule a maximum of 7.9 x 2^k gives E2M1 and E2M3 the scale 2^k, and 500 gives E4M3 the scale 1.
+    CHECK(first_four("MXFP4Quantizer", "", {15.8, 5, 7, 0.4}) == Values{12, 4, 8, 0});
+    CHECK(first_four("MXFP6Quantizer", "", {7.9, 2.6, 1.07, 0.06}) == Values{7.5, 2.5, 1.125, 0});
+    CHECK(first_four("MXFP8Quantizer", "", {500, 17, 19, 0.002}) == Values{448, 16, 20, 0x1p-9});
+    CHECK(first_four("MXFP6Quantizer", "element = 'e3m2'", {31, 9, 0.07, -2.3}) == Values{28, 8, 0.0625, -2.5});
+    CHECK(first_four("custom", "element = 'int4'\nscale = 'fp32'\nblock = 2", {14, 5, -0.875, 0.2}) ==
+          Values{14, 4, -0.875, 0.25});
+}
+
+TEST_CASE("a delayed tensor scale comes from the previous call") {
+    Workbench bench;
+    bench.use("slot", configure("quantizer", "NVFP4Quantizer", "delayed_amax = true"));
+    keep_quantized(bench, "y", bench.input("x", {1, 32}, Values(32, 3)));
+    const auto rounded = [&](float value) {
+        bench.engine.write("x", Values(32, value));
+        bench.run();
+        return bench.read("y")[0];
+    };
+    bench.run();
+    CHECK(bench.read("y")[0] == doctest::Approx(3));
+    CHECK(rounded(12) == doctest::Approx(3));
+    CHECK(rounded(12) == doctest::Approx(12));
+}
+
+TEST_CASE("every quantizer keeps a zero tensor finite and tiny, and a non-finite value in sight") {
+    for (const Plugin* plugin : registry().all("quantizer")) {
+        CAPTURE(plugin->name());
+        Workbench bench;
+        bench.use("slot", configure("quantizer", plugin->name()));
+        bench.backward(keep_quantized(bench, "y", bench.input("x", {2, 128}, Values(256))).values, Values(256, 1));
+        bench.run();
+        CHECK(std::ranges::all_of(bench.read("y"), [](float y) { return std::abs(y) < 1e-7; }));
+        CHECK(std::ranges::all_of(bench.read("dx"), [](float dx) { return std::isfinite(dx); }));
+        for (const float bad : {INFINITY, NAN}) {
+            Values x = gaussian(256);
+            x[5] = bad;
+            bench.engine.write("x", x);
+            bench.run();
+            CHECK(!std::isfinite(bench.read("y")[5]));
+        }
     }
 }
 

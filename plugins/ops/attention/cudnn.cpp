@@ -37,7 +37,12 @@ public:
             .set_intermediate_data_type(fe::DataType_t::FLOAT)
             .set_compute_data_type(fe::DataType_t::FLOAT);
         slice.backward ? describe_backward() : describe_forward();
-        check(graph_.build(handle(), {fe::HeurMode_t::A}));
+        fe::error_t built = graph_.build(handle(), {fe::HeurMode_t::A});
+        if (built.is_bad()) {
+            throw Error(text("cuDNN has no attention for this shape on this card (", built.get_message(), "); set ",
+                             slice.backward && slice.deterministic ? "train.deterministic = false or " : "",
+                             "train.fuse = false"));
+        }
         check(graph_.get_workspace_size(workspace_));
     }
 
@@ -62,7 +67,7 @@ private:
         tensor.set_uid(id + 1);
         if (id == slice_lse) {
             return tensor.set_dim({slice_.batch, heads, whole.length, 1})
-                .set_stride({whole.heads * whole.length, whole.length, 1, 1})
+                .set_stride({heads * whole.length, whole.length, 1, 1})
                 .set_data_type(fe::DataType_t::FLOAT);
         }
         return tensor.set_dim({slice_.batch, heads, whole.length, whole.head_size})

@@ -8,7 +8,8 @@
 
 namespace lathe {
 
-// Some consecutive samples and key heads of the tensors in `whole`, which fixes the strides.
+// Some consecutive samples and key heads of the tensors in `whole`, which fixes the strides. It has all heads, or one
+// sample.
 struct AttentionSlice {
     AttentionShape whole;
     int64_t batch;

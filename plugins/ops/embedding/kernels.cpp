@@ -5,6 +5,9 @@
 namespace lathe {
 namespace {
 
+// A frequent id would be one long chain of loads, so whole segments of the sorted tokens are added up first.
+constexpr int segment = 64;
+
 // `order` lists the tokens by id. `runs` holds the count of an id where its tokens start there, and 0 elsewhere.
 struct Sorted {
     int32_t* order;
@@ -71,19 +74,36 @@ void embedding_backward_kernel(const Call& call) {
             store(table, at, count, addend ? load(addend, at, count) : splat(0));
         });
     }
-    const Sorted sorted{call.workspace<int32_t>(), call.workspace<int32_t>() + dy.rows};
+    const Array partial{call.workspace<float>(), f32, dy.rows / segment, dy.columns};
+    int32_t* const lists = call.workspace<int32_t>() + partial.size();
+    const Sorted sorted{lists, lists + dy.rows};
     sort_tokens(call, ids.as<int32_t>(), static_cast<int>(dy.rows), sorted);
-    for_row_packs(call, dy.rows, dy.columns, [=] LATHE_DEVICE(int64_t place, int64_t column, int count) {
-        const int run = sorted.runs[place];
-        if (run == 0) return;
+    for_row_packs(call, partial.rows, dy.columns, [=] LATHE_DEVICE(int64_t index, int64_t column, int count) {
+        const int32_t* tokens = sorted.order + index * segment;
+        if (ids.as<int32_t>()[tokens[0]] != ids.as<int32_t>()[tokens[segment - 1]]) return;
         Pack<> total = splat(0);
-        for (int i = 0; i < run; ++i) total = total + load(dy, sorted.order[place + i] * dy.columns + column, count);
+        for (int i = 0; i < segment; ++i) total = total + load(dy, tokens[i] * dy.columns + column, count);
+        store(partial, index * dy.columns + column, count, total);
+    });
+    for_row_packs(call, dy.rows, dy.columns, [=] LATHE_DEVICE(int64_t place, int64_t column, int count) {
+        const int64_t end = place + sorted.runs[place];
+        if (end == place) return;
+        Pack<> total = splat(0);
+        for (int64_t next = place; next < end;) {
+            const bool whole = next % segment == 0 && next + segment <= end;
+            total = total + (whole ? load(partial, next / segment * dy.columns + column, count)
+                                   : load(dy, sorted.order[next] * dy.columns + column, count));
+            next += whole ? segment : 1;
+        }
         const int64_t at = ids.as<int32_t>()[sorted.order[place]] * dy.columns + column;
         store(table, at, count, load(table, at, count) + total);
     });
 }
 
-Survey sorting_space(const Signature& call) { return {.workspace = 2 * call.input(1).bytes()}; }
+Survey sorting_space(const Signature& call) {
+    const Type dy = call.input(0);
+    return {.workspace = 4 * (dy.rows() / segment * dy.columns() + 2 * dy.rows())};
+}
 
 LATHE_PLUGIN(kernel({"embedding", embedding_kernel}),
              kernel({"embedding_backward", embedding_backward_kernel, sorting_space}));

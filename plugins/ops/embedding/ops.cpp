@@ -27,7 +27,7 @@ LATHE_PLUGIN(
     op({.name = "embedding", .help = "Rows of a table", .infer = infer_embedding, .gradient = embedding_gradient}),
     op({.name = "embedding_backward", .infer = infer_embedding_backward, .in_place = {0, 2}}),
     accumulating_rewrite("embedding_backward", 2),
-    op_case({"embedding/repeated_ids", [] { return lookup_case(201, 11, 64); }}),
+    op_case({"embedding/repeated_ids", [] { return lookup_case(201, 4, 64); }}),
     op_case({"embedding/unused_rows", [] { return lookup_case(5, 300, 21); }}));
 
 }  // namespace

@@ -45,7 +45,15 @@ void cross_entropy_kernel(const Call& call) {
     });
 }
 
-LATHE_PLUGIN(kernel({"cross_entropy", cross_entropy_kernel}));
+Survey survey_rows([[maybe_unused]] const Signature& call) {
+#ifdef LATHE_CUDA
+    if (call.input(0).columns() % lanes != 0)
+        return {.path = "slowly, on rows that are not aligned; round model.vocab up to a multiple of 64"};
+#endif
+    return {};
+}
+
+LATHE_PLUGIN(kernel({"cross_entropy", cross_entropy_kernel, survey_rows}));
 
 }  // namespace
 }  // namespace lathe

@@ -139,10 +139,13 @@ private:
     cublasLtMatmulAlgo_t choose(const Call& call) const {
         const auto found = candidates(autotune_ ? autotune_candidates : 1);
         if (found.size() == 1) return found[0].algo;
-        // Trials write elsewhere, since the output may be the addend.
-        void* trial = nullptr;
-        cuda::check(cudaMalloc(&trial, call.signature.outputs[0].bytes()), "making room for train.autotune");
-        const std::shared_ptr<void> owner(trial, cudaFree);
+        // Trials must not add to the addend.
+        void* trial = call.out(0).data;
+        std::shared_ptr<void> aside;
+        if (trial == call.in(addend_input).data) {
+            cuda::check(cudaMalloc(&trial, call.signature.outputs[0].bytes()), "making room for train.autotune");
+            aside.reset(trial, cudaFree);
+        }
         std::vector<std::chrono::steady_clock::duration> times;
         for (const cublasLtMatmulHeuristicResult_t& candidate : found) {
             const auto finish = [&](int repeats) {

@@ -47,10 +47,11 @@ void absmax_scale_kernel(const Call& call) {
     const Array partial = reduce_chunks<Reduce::absmax>(call, call.in(0));
     const Array scale = call.in(1), y = call.out(0);
     const auto factor = call.get<float>("factor");
+    const bool exact = call.signature.attributes.get("exact", false);
     for_teams(call, 1, partial.columns, [=] LATHE_DEVICE(const Team& team, int64_t) {
         const float bound =
             reduce_range<Reduce::absmax>(team, partial, 0, partial.columns) * scale.value_or(1) * factor;
-        if (team.rank == 0) *y.as<float>() = ceil_to_e8m0(smaller(bound, 0x1p126F));
+        if (team.rank == 0) *y.as<float>() = exact ? bound : ceil_to_e8m0(smaller(bound, 0x1p126F));
     });
 }
 

@@ -17,7 +17,7 @@ Tensors reductions_case() {
 LATHE_PLUGIN(op({.name = "sum", .help = "The sum of all elements", .infer = infer_scalar, .gradient = sum_gradient}),
              op({.name = "squared_norms", .help = "A sum of squares for each operand", .infer = infer_squared_norms}),
              op({.name = "absmax_scale",
-                 .help = "The least power of two at or above factor * scale * max|x|",
+                 .help = "factor * scale * max|x|, rounded up to a power of two unless exact",
                  .infer = infer_scalar}),
              op_cases("sum/reductions", reductions_case));
 

@@ -8,7 +8,7 @@ void random_signs_kernel(const Call& call) {
     const Array clock = call.in(0), signs = call.out(0);
     const uint64_t name = hash_name(call.get<std::string>("name"));
     for_each(call, signs.size(), [=] LATHE_DEVICE(int64_t i) {
-        signs.as<float>()[i] = (Draws(name, *clock.as<Clock>()).words(i).a & 1U) != 0 ? -1 : 1;
+        signs.as<float>()[i] = (Draws(name, clock ? *clock.as<Clock>() : Clock()).words(i).a & 1U) != 0 ? -1 : 1;
     });
 }
 

@@ -55,9 +55,9 @@ def paper_style() -> AbstractContextManager[None]:
     return style.context(["default", _STYLE])
 
 
-def export(figure: Figure, name: str, caption: str) -> Picture:
+def export(figure: Figure, name: str, caption: str, dpi: int = 250) -> Picture:
     png, pdf = BytesIO(), BytesIO()
-    figure.savefig(png, format="png", dpi=250)
+    figure.savefig(png, format="png", dpi=dpi)
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return Picture(name, caption, png.getvalue(), pdf.getvalue())
 

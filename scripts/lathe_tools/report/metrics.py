@@ -5,9 +5,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import NoneType
 from typing import Any, NamedTuple
 
 from .errors import BadInput
+from .tensor_keys import TensorKey, tensor_key
 
 TRAINING_LOSS = "loss"
 VALIDATION_LOSS = "val_loss"
@@ -43,6 +45,7 @@ class Reading(NamedTuple):
 class History:
     readings: dict[str, list[Reading]] = field(default_factory=dict)
     numeric_keys: set[str] = field(default_factory=set)
+    tensor_file: Path | None = None  # where it logged tensor statistics, which are too many to keep for every run
 
 
 def read_history(path: Path, metric: str) -> History:
@@ -51,7 +54,11 @@ def read_history(path: Path, metric: str) -> History:
     if not path.exists():
         return history
     for number, line in _lines(path):
-        history.numeric_keys.update(key for key, value in line.items() if _is_number(value))
+        others = [key for key in line if not tensor_key(key)]
+        history.numeric_keys.update(key for key in others if _is_number(line[key]))
+        if len(others) < len(line):
+            _check_tensor_line(line, f"{path}:{number}")
+            history.tensor_file = path
         tokens, seconds, val_tokens = line.get("tokens"), line.get("seconds"), line.get("val_tokens")
         if not (_is_number(tokens) and _is_number(seconds) and (val_tokens is None or _is_number(val_tokens))):
             raise BadInput(f'{path}:{number}: "tokens", "seconds" and any "val_tokens" must be numbers')
@@ -62,6 +69,22 @@ def read_history(path: Path, metric: str) -> History:
                 reading = Reading(math.nan if value is None else value, line["tokens"], line["seconds"], val_tokens)
                 history.readings.setdefault(key, []).append(reading)
     return history
+
+
+def read_tensor_lines(history: History) -> Iterator[tuple[int, list[TensorKey], list[float]]]:
+    """The step, keys and values of each line that has tensor statistics. Null becomes NaN."""
+    for _, line in _lines(history.tensor_file) if history.tensor_file else ():
+        found = {key: math.nan if value is None else value for name, value in line.items() if (key := tensor_key(name))}
+        if found:
+            yield line["step"], list(found), list(found.values())
+
+
+def _check_tensor_line(line: dict[str, Any], place: str) -> None:
+    if type(line.get("step")) is not int:
+        raise BadInput(f'{place}: "step" must be an integer on a line with tensor statistics')
+    for key, value in line.items():
+        if type(value) not in (float, int, NoneType) and tensor_key(key):
+            raise BadInput(f'{place}: "{key}" must be a number or null')
 
 
 def _is_number(value: object) -> bool:

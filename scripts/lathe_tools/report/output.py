@@ -1,11 +1,15 @@
 """Renders the report's files and writes them."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from .analysis import Analysis
 from .page import Page
 from .result_tables import arms_table, efficiency_table, runs_table
 from .runs import SEED, varying_keys
+from .tensor_csv import TENSOR_CSV, tensor_csv
+from .tensor_keys import FAMILIES, TENSORS, figure_name
+from .tensor_stats import measured_runs
 from .to_csv import to_csv
 from .to_html import to_html
 from .to_latex import to_latex
@@ -13,15 +17,19 @@ from .to_markdown import to_markdown
 
 HTML_PAGE = "report.html"
 
-_FIGURES = ("differences", "best-over", "scaling-law", "loss-tokens", "loss-time", "metric-tokens")
+Content = bytes | Iterable[bytes]
+
+_FIGURES = ["differences", "best-over", "scaling-law", "loss-tokens", "loss-time", "metric-tokens"]
+_FIGURES += [figure_name(tensor, family) for tensor in TENSORS for family in FAMILIES]
 _OPTIONAL_FILES = [
     "efficiencies.csv",
     "efficiencies.tex",
+    TENSOR_CSV,
     *(f"figures/{name}.{extension}" for name in _FIGURES for extension in ("png", "pdf")),
 ]
 
 
-def render(analysis: Analysis, page: Page) -> dict[str, bytes]:
+def render(analysis: Analysis, page: Page) -> dict[str, Content]:
     study = analysis.study
     axes = [axis for axis, labels in study.axes.items() if len(labels) > 1]
     keys = [key for key in varying_keys(study.runs) if key != SEED or SEED not in axes]
@@ -35,13 +43,15 @@ def render(analysis: Analysis, page: Page) -> dict[str, bytes]:
         tables["efficiencies"] = efficiency_table(analysis)
     for name, table in tables.items():
         texts |= {f"{name}.csv": to_csv(table), f"{name}.tex": to_latex(table.without_empty_columns())}
-    files = {name: text.encode() for name, text in texts.items()}
+    files: dict[str, Content] = {name: text.encode() for name, text in texts.items()}
+    if measured := measured_runs(analysis):
+        files[TENSOR_CSV] = tensor_csv(measured)
     for picture in (picture for section in page.sections for picture in section.pictures):
         files |= {f"figures/{picture.name}.png": picture.png, f"figures/{picture.name}.pdf": picture.pdf}
     return files
 
 
-def write(files: dict[str, bytes], directory: Path) -> None:
+def write(files: dict[str, Content], directory: Path) -> None:
     replaces_a_report = (directory / HTML_PAGE).exists()
     (directory / "figures").mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
@@ -52,11 +62,12 @@ def write(files: dict[str, bytes], directory: Path) -> None:
             (directory / name).unlink(missing_ok=True)
 
 
-def _replace(path: Path, content: bytes) -> None:
+def _replace(path: Path, content: Content) -> None:
     """Writes aside and renames, so that a full disk leaves the earlier file whole."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
         partial.replace(path)
     except OSError as error:
         partial.unlink(missing_ok=True)

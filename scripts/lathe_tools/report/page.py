@@ -12,6 +12,8 @@ from .runs import State
 from .setting_tables import setting_tables
 from .summary_figures import difference_picture, scaling_picture, sweep_picture
 from .tables import Table
+from .tensor_figures import READING_GUIDE, tensor_pictures
+from .tensor_stats import choose_runs, left_out_text, read_stats
 from .verdicts import Verdict, verdicts
 
 
@@ -20,6 +22,7 @@ class Section:
     title: str
     pictures: list[Picture] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -43,6 +46,7 @@ def compose(analysis: Analysis) -> Page:
         if picture := scaling_picture(analysis):
             sections.insert(0, Section("Scaling law", [picture], [efficiency_table(analysis), law_table(analysis)]))
         sections.append(Section("Training curves", curve_pictures(analysis)))
+        sections.append(_tensor_section(analysis))
     sections.append(Section("Settings that vary", tables=settings))
     sections.append(Section("Runs", tables=[runs_table(analysis, [], other_keys).without_empty_columns()]))
 
@@ -51,6 +55,12 @@ def compose(analysis: Analysis) -> Page:
     subtitle = " · ".join(filter(None, [f"{finished} of {plural(len(study.runs), 'run')} finished", shape]))
     filled = [section for section in sections if section.pictures or section.tables]
     return Page(study.name, subtitle, verdicts(analysis), cautions(analysis), filled)
+
+
+def _tensor_section(analysis: Analysis) -> Section:
+    runs = choose_runs(analysis)
+    notes = list(filter(None, [READING_GUIDE, left_out_text(analysis, runs)]))
+    return Section("Tensor statistics", tensor_pictures([read_stats(run) for run in runs]), notes=notes)
 
 
 def _present(picture: Picture | None) -> list[Picture]:

@@ -18,6 +18,7 @@ def to_markdown(page: Page) -> str:
         blocks += ["## Cautions", "\n".join(f"- {_escape(caution)}" for caution in page.cautions)]
     for section in page.sections:
         blocks.append(f"## {_escape(section.title)}")
+        blocks += map(_escape, section.notes)
         for picture in section.pictures:
             blocks += [f"![{picture.name}](figures/{picture.name}.png)", _escape(picture.caption)]
         for table in section.tables:

@@ -17,6 +17,20 @@ public:
         return result.get<Floats>(output);
     }
 
+    // The values of the tensors that `choose` picks or builds from the named ones of an extra pass. It is called once
+    // for each `key`.
+    Record inspect(const void* key, std::function<Record(const Record&)> choose) const {
+        const auto call = [](void* self, LatheGraph* graph, LatheRecord tensors, LatheSink wanted) {
+            return detail::guard([&] {
+                const Building building(graph);
+                (*static_cast<decltype(choose)*>(self))(Record(tensors)).put_into(wanted);
+            });
+        };
+        Record values;
+        detail::check(detail::host->inspect(handle_, key, call, &choose, values.sink()));
+        return values;
+    }
+
 private:
     LatheRun* handle_;
 };
@@ -28,6 +42,9 @@ template <class T>
 Record dispatch(T& hook, std::string_view event, const Record& facts, const Run& run) {
     if constexpr (requires { hook.start(facts); }) {
         if (event == "start") hook.start(facts);
+    }
+    if constexpr (requires { hook.start(facts, run); }) {
+        if (event == "start") hook.start(facts, run);
     }
     if constexpr (requires { hook.factor(facts); }) {
         if (event == "factor") return {{"factor", hook.factor(facts)}};
@@ -74,7 +91,8 @@ Plugins logger(const About& about) {
     return detail::hook<T>("logger", about);
 }
 
-// T has `Record evaluate(const Record& clocks, const Run&)`, which returns metrics.
+// T has `Record evaluate(const Record& clocks, const Run&)`, which returns metrics. It runs at each evaluation, or at
+// the period in its fact "every". Its `start` may take the Run too.
 template <class T>
 Plugins evaluator(const About& about) {
     return detail::hook<T>("evaluator", about);

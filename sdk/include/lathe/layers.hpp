@@ -53,7 +53,8 @@ public:
     Tensor operator()(Tensor input) const {
         const Operand x = operand("activation", input);
         const Operand w = operand("weight", weight_);
-        const Tensor y = region("linear", scope_.name, x.record("x").merge(w.record("w")),
+        const Tensor y = region("linear", scope_.name,
+                                x.record("x").merge(w.record("w")).merge({{"input", input}, {"weight", weight_}}),
                                 [&] { return product(scope_.name, x, w, compute_dtype()); });
         return named((scope_ / "output").name, y);
     }

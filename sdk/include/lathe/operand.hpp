@@ -18,6 +18,13 @@ struct Operand {
 
     Operand as(DType dtype) const { return {cast(values, dtype, scale), {}, factor, along_columns, basis}; }
 
+    // What it stands for, transposed if asked.
+    Tensor in_fp32(bool transposed) const {
+        const Type type = values.type();
+        const Tensor whole = factor == 1 ? as(f32).values : as(f32).values * factor;
+        return transposed ? transpose(reshape(whole, {type.rows(), type.columns()})) : whole;
+    }
+
     Record record(const std::string& key) const {
         return {{key, values},
                 {key + ".scale", scale},
@@ -88,6 +95,26 @@ struct Quantized {
         return {plain, plain.turned()};
     }
 };
+
+// Whether quantizers should show their work to `tensor_stats` and `lathe dump`.
+inline bool inspecting() { return settings().get("inspecting", false); }
+
+// All in the basis in which the values were rounded.
+struct Exposure {
+    Tensor input;
+    Tensor output;         // in fp32
+    Tensor clipped;        // 1 where the input lay beyond the grid; may be absent
+    Tensor carrier_error;  // what the product's type then changed
+};
+
+// `use` is the request's name with ".rows" or ".columns".
+inline void expose(const std::string& use, const Exposure& shown) {
+    for (const auto& [suffix, tensor] :
+         {std::pair(".input", shown.input), std::pair(".output", shown.output), std::pair(".clipped", shown.clipped),
+          std::pair(".carrier_error", shown.carrier_error)}) {
+        if (tensor) static_cast<void>(named(use + suffix, tensor));
+    }
+}
 
 // Applies the quantizer that the experiment gives the layer for `slot`, if any.
 inline Quantized quantize(const char* slot, const QuantizeRequest& request) {

@@ -11,7 +11,8 @@
 //   double factor;                                     multiplies the result, in fp32 after the product
 //   bool passes(float x, float y, float scale) const;  the gradient mask; otherwise straight through
 //
-// Both functions are LATHE_HOST_DEVICE. Other quantizers are builders that answer a QuantizeRequest (operand.hpp).
+// Both functions are LATHE_HOST_DEVICE. Other quantizers are builders that answer a QuantizeRequest (operand.hpp), and
+// may use BlockQuantizer (quantizer/builder.hpp) to do so.
 #pragma once
 
 #include <lathe/quantizer/kernel.hpp>
@@ -24,8 +25,7 @@ namespace lathe {
 template <class Q>
 Plugins quantizer(const About& about) {
     static_assert(span % Q::format.block == 0, "the block size must divide 32");
-    static_assert(std::is_trivially_copyable_v<Q>, "a quantizer is copied to the device");
-    Plugins all = kernel({.op = "quantize." + about.name, .prepare = detail::prepare_quantizer<Q>});
+    Plugins all = quantizer_kernel<Q>("quantize." + about.name);
 #ifndef LATHE_CUDA
     all = all + detail::quantizer_graph_side<Q>(about);
 #endif

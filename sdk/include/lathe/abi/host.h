@@ -69,6 +69,12 @@ typedef struct LatheHost {
 
     /* Runs the model on one sample, given as INTS or FLOATS by field name, and puts `output` as FLOATS. */
     LatheStatus (*forward)(LatheRun*, LatheRecord sample, const char* output, LatheSink result);
+    /* An extra forward and backward pass over the next micro-batch, which changes nothing. At the first call with this
+     * `key`, `choose` receives the pass's named tensors and puts those that it wants, or others that it has built from
+     * them. Every call puts their values as FLOATS. */
+    LatheStatus (*inspect)(LatheRun*, const void* key,
+                           LatheStatus (*choose)(void* self, LatheGraph*, LatheRecord tensors, LatheSink wanted),
+                           void* self, LatheSink values);
 } LatheHost;
 
 #endif

@@ -16,6 +16,21 @@ struct alignas(4 * count) Access {
     uint32_t words[count];
 };
 
+template <int count>
+__device__ void store_access(Access<count>* target, const Access<count>& access) {
+#ifdef __CUDA_ARCH__
+    // Left to itself, the compiler merges the branches for two types and splits the store into words.
+    const uint32_t* words = access.words;
+    if constexpr (count == 4) {
+        __stwb(reinterpret_cast<uint4*>(target), uint4{words[0], words[1], words[2], words[3]});
+    } else {
+        __stwb(reinterpret_cast<uint2*>(target), uint2{words[0], words[1]});
+    }
+#else
+    *target = access;
+#endif
+}
+
 // Calls use(i, word) for each of `count` words, at an address aligned to 16 bytes or to all of them.
 template <int count, class Use>
 __device__ void read_words(const void* source, Use use) {
@@ -36,7 +51,7 @@ __device__ void write_words(void* target, Make make) {
         Access<width> access;
         LATHE_UNROLL
         for (int i = 0; i < width; ++i) access.words[i] = make(first + i);
-        static_cast<Access<width>*>(target)[first / width] = access;
+        store_access(static_cast<Access<width>*>(target) + first / width, access);
     }
 }
 

@@ -41,7 +41,7 @@ LATHE_HOST_DEVICE inline float absmax(Span<const float> x) {
 
 // A quantizer that has a member `rotation` sees z = x D H instead of x, and leaves its result in that basis.
 struct Rotation {
-    enum class Redraw { none, signs, orthogonal };
+    enum class Redraw { none, signs, orthogonal, fixed };
 
     int size = 1;
     Redraw redraw = Redraw::none;
@@ -53,9 +53,11 @@ struct Rotation {
             options.reject("hadamard_dim", "must be a power of two, at most 1024");
         }
         size = static_cast<int>(wanted);
-        const std::string choice =
-            options.choice("rerotate", {"none", "signs", "O32"}, "What each backward pass of a layer draws anew");
-        redraw = choice == "none" ? Redraw::none : choice == "signs" ? Redraw::signs : Redraw::orthogonal;
+        const Strings choices{"none", "signs", "O32", "fixed"};
+        const std::string choice = options.choice(
+            "rerotate", choices, "What each backward pass of a layer draws; fixed is one set of signs for all");
+        redraw = static_cast<Redraw>(std::find(choices.begin(), choices.end(), choice) - choices.begin());
+        if (size == 1 && redraw != Redraw::none) options.reject("rerotate", "needs a hadamard_dim above 1");
     }
 };
 
@@ -110,6 +112,30 @@ private:
     bool along_columns_;
 };
 
+// Where a span lies, for quantizers that take a whole one at a time.
+struct Site {
+    const float* statistics;  // BlockQuantizer::statistics, or null
+    int64_t row, column, columns;
+    bool flag_clipped;  // flag the values beyond the grid, instead of those that pass a gradient
+};
+
+// A quantizer's options travel to its kernel as attributes with this prefix.
+inline constexpr std::string_view option_prefix = "option.";
+
+inline Record quantizer_attributes(const Options& options) {
+    Record attributes;
+    for (const auto& [key, value] : options.values()) attributes.set(text(option_prefix, key), value);
+    return attributes;
+}
+
+inline Record quantizer_options(const Record& attributes) {
+    Record options;
+    for (const auto& [key, value] : attributes) {
+        if (key.starts_with(option_prefix)) options.set(key.substr(option_prefix.size()), value);
+    }
+    return options;
+}
+
 namespace detail {
 
 template <class Q>
@@ -123,19 +149,16 @@ concept HasMask = requires(const Q& quantizer) {
 };
 
 // The operands and results of a quantizer's op.
-enum QuantizeInput { x_input, x_scale_input, signs_input, clock_input, draws_input, carrier_scale_input };
+enum QuantizeInput {
+    x_input,
+    x_scale_input,
+    signs_input,
+    clock_input,
+    draws_input,
+    carrier_scale_input,
+    statistics_input
+};
 enum QuantizeOutput { rows_output, mask_output, columns_output };
-
-// The quantizer's own options travel to its kernel as attributes with this prefix.
-inline constexpr std::string_view option_prefix = "option.";
-
-inline Record options_among(const Record& attributes) {
-    Record options;
-    for (const auto& [key, value] : attributes) {
-        if (key.starts_with(option_prefix)) options.set(key.substr(option_prefix.size()), value);
-    }
-    return options;
-}
 
 }  // namespace detail
 }  // namespace lathe

@@ -5,20 +5,19 @@
 #include <lathe/kernel.hpp>
 #include <lathe/quantizer/block.hpp>
 
-namespace lathe::detail {
+namespace lathe {
+namespace detail {
 
 template <class Q>
 struct SpanQuantizer {
-    using Element = Minifloat<Q::format.element.exponent_bits, Q::format.element.mantissa_bits,
-                              static_cast<int>(Q::format.element.max)>;
-    static constexpr int block = Q::format.block;
-
     Q quantizer;
-    Array x, x_scale, signs, clock, given_draws, carrier_scale;
+    Array x, x_scale, signs, clock, given_draws, carrier_scale, statistics;
     Array rows, mask, columns;
     RoundingDraws row_draws, column_draws;
     int rotation;
     float gain;  // x's factor over sqrt(rotation)
+    float factor;
+    bool flag_clipped;
 
     LATHE_DEVICE Pack<span> draw(const RoundingDraws& source, int64_t row, int64_t column) const {
         if (given_draws) return load_whole<span>(given_draws, row * x.columns + column);
@@ -28,46 +27,54 @@ struct SpanQuantizer {
     LATHE_DEVICE void write_along_row(const Pack<span>& values, const Pack<span>& draws, int64_t row,
                                       int64_t column) const {
         const int64_t offset = row * x.columns + column;
-        uint32_t passing = 0;
-        store_whole(rows, offset, rounded(values, draws, passing));
-        if constexpr (HasMask<Q>) mask.as<uint32_t>()[offset / span] = passing;
+        uint32_t flags = 0;
+        store_whole(rows, offset,
+                    rounded(values, draws, {statistics.as<float>(), row, column, x.columns, flag_clipped}, flags));
+        if (mask) mask.as<uint32_t>()[offset / span] = flags;
     }
 
     LATHE_DEVICE void write_along_column(const Pack<span>& values, const Pack<span>& draws, int64_t row,
                                          int64_t column) const {
         uint32_t unused = 0;
-        store_whole(columns, column * x.rows + row, rounded(values, draws, unused));
+        store_whole(columns, column * x.rows + row,
+                    rounded(values, draws, {statistics.as<float>(), column, row, x.rows, false}, unused));
     }
 
 private:
-    LATHE_DEVICE Pack<span> rounded(Pack<span> z, const Pack<span>& draws, uint32_t& passing) const {
+    LATHE_DEVICE Pack<span> rounded(Pack<span> z, const Pack<span>& draws, const Site& site, uint32_t& flags) const {
         if (signs) z = z * repeated_signs(signs);
         hadamard(z, rotation);
         z = z * (gain * x_scale.value_or(1));
-        const float to_carrier = 1 / carrier_scale.value_or(1);
-        // NaN unless every input is finite. It joins the scale, so saturation cannot hide an overflow.
-        const float poison = sum(z * 0.F);
-        Pack<span> result;
+        // NaN unless every input is finite, so that saturation cannot hide an overflow.
+        const float to_carrier = 1 / carrier_scale.value_or(1) + sum(z * 0.F);
+        if constexpr (requires { Q::format; }) {
+            return by_blocks(z, draws, site, flags) * to_carrier;
+        } else {
+            return quantizer.quantize_span(z, draws, site, flags) * to_carrier;
+        }
+    }
+
+    LATHE_DEVICE Pack<span> by_blocks(const Pack<span>& z, const Pack<span>& draws, const Site& site,
+                                      uint32_t& flags) const {
+        using Element = Minifloat<Q::format.element.exponent_bits, Q::format.element.mantissa_bits,
+                                  static_cast<int>(Q::format.element.max)>;
+        constexpr int block = Q::format.block;
+        Element q[span];
+        float scales[span / block];
         LATHE_UNROLL
         for (int first = 0; first < span; first += block) {
-            Element q[block];
-            const Span<const float> input{&z[first], block};
-            float scale = poison;
             if constexpr (TakesDraws<Q>) {
-                scale += quantizer.quantize(input, {q, block}, Rng{&draws[first]});
+                scales[first / block] = quantizer.quantize({&z[first], block}, {&q[first], block}, Rng{&draws[first]});
             } else {
-                scale += quantizer.quantize(input, {q, block});
-            }
-            LATHE_LANES
-            for (int i = 0; i < block; ++i) result[first + i] = q[i].value * (scale * to_carrier);
-            if constexpr (HasMask<Q>) {
-                LATHE_UNROLL
-                for (int i = 0; i < block; ++i) {
-                    passing |= quantizer.passes(input[i], q[i].value * scale, scale) ? lane_bit(first + i) : 0U;
-                }
+                scales[first / block] = quantizer.quantize({&z[first], block}, {&q[first], block});
             }
         }
-        return result;
+        const Pack<span> y = make_pack<span>([&](int i) { return q[i].value * scales[i / block]; });
+        if constexpr (HasMask<Q>)
+            flags = bits_where([&](int i) { return quantizer.passes(z[i], y[i], scales[i / block]); });
+        if (site.flag_clipped)
+            flags = bits_where([&](int i) { return fabsf(z[i]) > Element::max * scales[i / block] * factor; });
+        return y;
     }
 };
 
@@ -166,18 +173,29 @@ void run_spans(const Call& /*call*/, const SpanQuantizer<Q>& work) {
 
 template <class Q>
 Launch prepare_quantizer(const Signature& signature) {
-    Options options(options_among(signature.attributes));
+    Options options(quantizer_options(signature.attributes));
     return [quantizer = construct<Q>(options)](const Call& call) {
         const Array x = call.in(x_input);
         const int rotation = call.get<int>("rotation");
         const double gain = call.get<double>("x_factor") / std::sqrt(static_cast<double>(rotation));
-        run_spans(call, SpanQuantizer<Q>{quantizer, x, call.in(x_scale_input), call.in(signs_input),
-                                         call.in(clock_input), call.in(draws_input), call.in(carrier_scale_input),
-                                         call.out(rows_output), call.out(mask_output), call.out(columns_output),
-                                         RoundingDraws(call.signature.attributes, false, x.columns),
-                                         RoundingDraws(call.signature.attributes, true, x.columns), rotation,
-                                         static_cast<float>(gain)});
+        run_spans(call,
+                  SpanQuantizer<Q>{quantizer, x, call.in(x_scale_input), call.in(signs_input), call.in(clock_input),
+                                   call.in(draws_input), call.in(carrier_scale_input), call.in(statistics_input),
+                                   call.out(rows_output), call.out(mask_output), call.out(columns_output),
+                                   RoundingDraws(call.signature.attributes, false, x.columns),
+                                   RoundingDraws(call.signature.attributes, true, x.columns), rotation,
+                                   static_cast<float>(gain), call.get<float>("factor"),
+                                   call.signature.attributes.get("flag_clipped", false)});
     };
 }
 
-}  // namespace lathe::detail
+}  // namespace detail
+
+// The kernel of a quantizer's op. Q is a block quantizer, or has `Pack<span> quantize_span(z, draws, Site, flags&)`.
+template <class Q>
+Plugins quantizer_kernel(const std::string& op) {
+    static_assert(std::is_trivially_copyable_v<Q>, "a quantizer is copied to the device");
+    return kernel({.op = op, .prepare = detail::prepare_quantizer<Q>});
+}
+
+}  // namespace lathe

@@ -70,6 +70,18 @@ LATHE_DEVICE inline uint32_t lane_bit(int lane) {
 #endif
 }
 
+template <class Predicate>
+LATHE_DEVICE uint32_t bits_where(Predicate holds) {
+    uint32_t bits = 0;
+#ifdef LATHE_CUDA
+    LATHE_UNROLL
+#else
+#pragma omp simd reduction(| : bits)
+#endif
+    for (int lane = 0; lane < span; ++lane) bits |= lane_bit(lane) & (holds(lane) ? ~0U : 0U);
+    return bits;
+}
+
 #ifndef LATHE_CUDA
 
 // Each round interleaves the two halves of the tile, which rotates the ten bits of an index by one.

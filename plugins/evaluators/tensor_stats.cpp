@@ -1,0 +1,141 @@
+#include "tensor_stats.hpp"
+
+#include <fnmatch.h>
+
+#include <array>
+#include <lathe/hook.hpp>
+#include <lathe/rewrite.hpp>
+
+namespace lathe::moments {
+namespace {
+
+// The tensors of a layer by their label in the metrics: a plain one's name, and a quantized operand's.
+struct Watched {
+    const char *label, *plain, *operand;
+};
+
+constexpr Watched watched[] = {{"weight", ".weight", ".weight.operand.rows"},
+                               {"activation", ".input", ".activation.operand.rows"},
+                               {"gradient", ".output.gradient", nullptr},
+                               {"gradient.rows", nullptr, ".backward.gradient.rows"},
+                               {"gradient.columns", nullptr, ".backward.gradient.columns"},
+                               {"weight.columns", nullptr, ".backward.weight.columns"},
+                               {"activation.columns", nullptr, ".backward.activation.columns"}};
+
+// [chunks x sums], then the largest magnitude and the size. It runs as soon as x exists, which keeps memory low.
+Tensor summary_of(Tensor x, Tensor y = {}) {
+    if (const Found source = producer(x)) place_at(source);
+    const Tensor peak = emit("absmax_scale", {x}, {{"factor", 1.0}, {"exact", true}})[0];
+    const Tensor table = emit("moments", {x, peak, y})[0];
+    return concat(
+        {reshape(table, {table.type().size()}), reshape(peak, {1}), fill({1}, static_cast<double>(x.type().size()))},
+        0);
+}
+
+struct Summary {
+    std::array<double, sums> means{};
+    double peak;
+
+    explicit Summary(const Floats& values) : peak(values[values.size() - 2]) {
+        for (size_t i = 0; i + 2 < values.size(); ++i) means.at(i % sums) += values[i] / values.back();
+    }
+
+    double kurtosis() const {
+        const double m = means[first];
+        const double variance = means[second] - m * m;
+        return (means[fourth] - 4 * m * means[third] + 6 * m * m * means[second] - 3 * m * m * m * m) /
+               (variance * variance);
+    }
+};
+
+class TensorStats {
+public:
+    explicit TensorStats(Options& options)
+        : every_(options.count("every", 100, "Steps between looks")),
+          match_(options.get("match", Strings{"*"}, "Globs for the linear layers to take")),
+          except_(options.get("except", Strings(), "Globs for those to leave out")),
+          options_(options) {}
+
+    Record facts() const { return {{"every", every_}}; }
+
+    // So that a bad glob, or a lack of memory, shows before the first step.
+    void start(const Record& facts, const Run& run) const { evaluate(facts, run); }
+
+    Record evaluate(const Record& /*clocks*/, const Run& run) const {
+        Record metrics;
+        for (const auto& [key, value] : run.inspect(this, [this](const Record& tensors) { return reduce(tensors); })) {
+            const Summary summary(std::get<Floats>(value));
+            const std::string prefix = key.substr(0, key.rfind('/') + 1);
+            if (key.ends_with("/rms")) {
+                metrics.merge({{key, summary.peak * std::sqrt(summary.means[second])},
+                               {prefix + "max", summary.peak},
+                               {prefix + "kurtosis", summary.kurtosis()}});
+            } else if (key.ends_with("/relative_error")) {
+                const double error = summary.means[squared_error];
+                metrics.merge({{key, error == 0 ? 0 : std::sqrt(error / summary.means[second])},
+                               {prefix + "flushed", summary.means[flushed]}});
+            } else {
+                metrics.set(key, summary.means[nonzero]);
+            }
+        }
+        return metrics;
+    }
+
+private:
+    Strings selected(Strings layers) const {
+        const auto meets = [](const std::string& pattern, const std::string& layer) {
+            return fnmatch(pattern.c_str(), layer.c_str(), 0) == 0;
+        };
+        for (const auto& [key, patterns] : {std::pair("match", match_), std::pair("except", except_)}) {
+            for (const std::string& pattern : patterns) {
+                if (std::any_of(layers.begin(), layers.end(),
+                                [&](const std::string& layer) { return meets(pattern, layer); }))
+                    continue;
+                options_.reject(key, text('"', pattern, "\" selects no linear layer"));
+            }
+        }
+        std::erase_if(layers, [&](const std::string& layer) {
+            const auto met = [&](const std::string& pattern) { return meets(pattern, layer); };
+            return std::none_of(match_.begin(), match_.end(), met) || std::any_of(except_.begin(), except_.end(), met);
+        });
+        if (layers.empty()) options_.reject("except", "leaves no linear layer");
+        return layers;
+    }
+
+    Record reduce(const Record& tensors) const {
+        Record wanted;
+        for (const std::string& layer : selected(tensors.get<Strings>("linear layers"))) {
+            for (const Watched& each : watched) {
+                const std::string prefix = text("stats/", layer, '/', each.label, '/');
+                const auto part = [&](const char* name, const char* suffix) {
+                    return name != nullptr ? tensors.get(layer + name + suffix, Tensor()) : Tensor();
+                };
+                if (const Tensor x = part(each.plain, "")) wanted.set(prefix + "rms", summary_of(x));
+                if (const Tensor z = part(each.operand, ".input"))
+                    wanted.set(prefix + "relative_error", summary_of(z, part(each.operand, ".output")));
+                if (const Tensor flags = part(each.operand, ".clipped"))
+                    wanted.set(prefix + "clipped", summary_of(flags));
+                if (const Tensor error = part(each.operand, ".carrier_error"))
+                    wanted.set(prefix + "carrier_changed", summary_of(error));
+            }
+        }
+        return wanted;
+    }
+
+    int64_t every_;
+    Strings match_, except_;
+    Options options_;
+};
+
+Types infer_moments(const Signature& call) { return {{f32, {ceil_div(call.input(0).size(), chunk), sums}}}; }
+
+Tensors moments_case() {
+    const Tensor x = normal("x", {3, 30001});
+    return {emit("moments", {x, fill({}, 4), cast(x * 0.01, f8_e4m3)})[0]};
+}
+
+LATHE_PLUGIN(evaluator<TensorStats>({"tensor_stats", "Sizes and quantization errors of each linear layer's tensors"}),
+             op({.name = "moments", .infer = infer_moments}), op_case({"moments/chunks", moments_case}));
+
+}  // namespace
+}  // namespace lathe::moments

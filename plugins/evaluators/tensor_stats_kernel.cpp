@@ -1,0 +1,37 @@
+#include <lathe/kernel.hpp>
+
+#include "tensor_stats.hpp"
+
+namespace lathe::moments {
+namespace {
+
+void moments_kernel(const Call& call) {
+    const Array x = call.in(0), peak = call.in(1), y = call.in(2), result = call.out(0);
+    for_teams(call, result.rows, std::min(chunk, x.size()), [=] LATHE_DEVICE(const Team& team, int64_t index) {
+        const float unit = 1 / larger(0x1p-126F, *peak.as<float>());
+        const int64_t start = index * chunk;
+        Pack<> totals[sums] = {};
+        team.packs(smaller(int64_t{chunk}, x.size() - start), [&](int64_t at, int count) {
+            const Pack<> values = load(x, start + at, count), rounded = y ? load(y, start + at, count) : values;
+            const Pack<> u = values * unit, squares = u * u, error = (rounded + values * -1) * unit;
+            totals[first] = totals[first] + u;
+            totals[second] = totals[second] + squares;
+            totals[third] = totals[third] + squares * u;
+            totals[fourth] = totals[fourth] + squares * squares;
+            totals[nonzero] = totals[nonzero] + make_pack([&](int i) { return values[i] != 0 ? 1.F : 0.F; });
+            totals[squared_error] = totals[squared_error] + error * error;
+            totals[flushed] =
+                totals[flushed] + make_pack([&](int i) { return values[i] != 0 && rounded[i] == 0 ? 1.F : 0.F; });
+        });
+        LATHE_UNROLL
+        for (int kind = 0; kind < sums; ++kind) {
+            const float total = team.sum(sum(totals[kind]));
+            if (team.rank == 0) result.as<float>()[index * sums + kind] = total;
+        }
+    });
+}
+
+LATHE_PLUGIN(kernel({"moments", moments_kernel}));
+
+}  // namespace
+}  // namespace lathe::moments

@@ -1,0 +1,100 @@
+// The `custom` quantizer, and the standard formats as presets of it.
+#include <lathe/quantizer/builder.hpp>
+
+#include "custom_options.hpp"
+
+namespace lathe::custom {
+namespace {
+
+Tensor peak_of(const Operand& x) {
+    return emit("absmax_scale", {x.values, x.scale}, {{"factor", std::abs(x.factor)}, {"exact", true}})[0];
+}
+
+Tensor scale_table(const Recipe& recipe, const Record& attributes, Tensor z, Tensor draws, const std::string& name) {
+    for (const auto& [length, block] :
+         {std::pair(z.type().rows(), recipe.block_rows), std::pair(z.dim(-1), recipe.block_columns)}) {
+        require(block == 0 || length % block == 0, name, ": ", length, " is not a multiple of the block's ", block);
+    }
+    const Tensor peak = recipe.tensor_max > 0 ? peak_of({z}) : Tensor();
+    Tensor previous = find(name + ".amax");
+    if (recipe.delayed && !previous) {
+        previous = state(name + ".amax", fill({}, 0));
+        assign(previous, peak, Each::micro_batch);
+    }
+    return emit("block_scales", {z, peak, previous, draws}, attributes)[0];
+}
+
+class Custom {
+public:
+    Custom(Options& options, const std::string& name, const Record& preset) : recipe_(options, preset) {
+        quantizer_ = {
+            .name = name,
+            .op = "quantize.custom",
+            .attributes = quantizer_attributes(options),
+            .fits_fp8 = recipe_.element.max == e2m1.max && recipe_.element.mantissa_bits == 1 && recipe_.power_of_two,
+            .rotation = recipe_.rotation,
+            .factor = 1 / double{recipe_.shrink},
+            .stochastic = recipe_.rounding == Rounding::stochastic || recipe_.eden,
+            .masked = recipe_.masked,
+            .needs_layout = recipe_.tabled()};
+        if (!recipe_.tabled() && recipe_.tensor_max == 0) return;
+        quantizer_.statistics = [recipe = recipe_, attributes = quantizer_.attributes](const Operand& z, Tensor draws,
+                                                                                       const std::string& use) {
+            return recipe.tabled() ? scale_table(recipe, attributes, z.values, draws, use) : peak_of(z);
+        };
+    }
+
+    Record facts() const {
+        return {{"depends_on_layout", quantizer_.draws() || recipe_.tensor_max > 0 || recipe_.block_rows != 1}};
+    }
+    Record build(const Record& request) const { return quantizer_.apply(QuantizeRequest::from(request)).record(); }
+    const BlockQuantizer& quantizer() const { return quantizer_; }
+
+private:
+    Recipe recipe_;
+    BlockQuantizer quantizer_;
+};
+
+Types infer_table(const Signature& call) {
+    Options options(quantizer_options(call.attributes));
+    const Recipe recipe(options);
+    const Type z = call.input(0);
+    const auto count = [](int64_t length, int64_t block) { return block == 0 ? 1 : length / block; };
+    return {{f32, {count(z.rows(), recipe.block_rows), count(z.columns(), recipe.block_columns), table_columns}}};
+}
+
+Plugins case_with(const std::string& name, const Record& preset) {
+    const auto outputs = [preset] {
+        Options options(Record(preset).set("rerotate", preset.has("hadamard_dim") ? "signs" : "none"));
+        return Custom(options, "custom", preset).quantizer().case_outputs(false);
+    };
+    return op_case({name, outputs, "fp32", false, 0.002});
+}
+
+Plugins preset(const About& about, const Record& defaults) {
+    return builder<Custom>("quantizer", about, about.name, defaults) + case_with(about.name + "/fp32", defaults);
+}
+
+Record nvfp4(const Record& more = {}) {
+    return Record{{"block", Ints{1, 16}}, {"scale", "e4m3"}, {"tensor_scale", true}, {"rounding", "nearest_away"}}
+        .merge(more);
+}
+
+LATHE_PLUGIN(
+    BlockQuantizer::op_named("quantize.custom"), op({.name = "block_scales", .infer = infer_table}),
+    preset({"custom", "A block quantizer, composed from its options"}, {}),
+    preset({"MXFP4Quantizer", "The OCP format: E2M1 under an E8M0 scale for each 32"}, {{"rule", "ocp"}}),
+    preset({"MXFP6Quantizer", "The same with E2M3"}, {{"rule", "ocp"}, {"element", "e2m3"}}),
+    preset({"MXFP8Quantizer", "The same with E4M3"}, {{"rule", "ocp"}, {"element", "e4m3"}}),
+    preset({"NVFP4Quantizer", "E2M1 under an E4M3 scale for each 16, under one fp32 scale"}, nvfp4()),
+    preset({"MSEdenQuantizer", "Rotated NVFP4 whose scales, not its values, are rounded at random"},
+           nvfp4({{"eden", true}, {"hadamard_dim", 32}})),
+    case_with("custom/rotated", {{"rule", "std"}, {"mask", "clip"}, {"hadamard_dim", 16}, {"rounding", "stochastic"}}),
+    case_with("custom/four_over_six", nvfp4({{"four_over_six", true}})),
+    case_with("custom/tiles", nvfp4({{"block", Ints{16, 16}}, {"four_over_six", true}})),
+    case_with(
+        "custom/large_blocks",
+        {{"block", Ints{32, 0}}, {"element", "int8"}, {"scale", "fp32"}, {"mask", "clip"}, {"scale_override", 0.5}}));
+
+}  // namespace
+}  // namespace lathe::custom
