@@ -18,14 +18,15 @@ namespace lathe::host {
 namespace {
 
 // Plans the run as its own process will, so that bad input shows before any run starts.
-Job make_job(const GridRun& run, const Experiment& experiment) {
+Job make_job(const GridRun& run, const Experiment& experiment, bool runs_here) {
     const Data data(experiment, false);
     const Record device = survey_device(experiment, 0);
     const Estimate planned = estimate(experiment, data, device);
     require_limit(experiment, data.length());
-    require_fit(experiment, device, planned.memory.total(), [&](int64_t micro_batch) {
-        return footprint_of({Tracer(experiment, data, device).training(micro_batch)}).total();
-    });
+    if (runs_here)
+        require_fit(experiment, device, planned.memory.total(), [&](int64_t micro_batch) {
+            return footprint_of({Tracer(experiment, data, device).training(micro_batch)}).total();
+        });
     return {run.name,
             Identity(experiment, data, planned.used).hash(),
             experiment.resolved_toml(),
@@ -48,6 +49,16 @@ void write_index(const fs::path& directory, const Grid& grid, const std::vector<
     fs::create_directories(directory, error);
     require(!error && access(directory.c_str(), W_OK) == 0, "cannot write to ", directory.string());
     write_atomically(directory / "grid.json", json_text(index));
+
+    std::set<std::string> unlisted;
+    for (const fs::directory_entry& entry : fs::directory_iterator(directory)) {
+        if (fs::exists(entry.path() / "run.json", error)) unlisted.insert(entry.path().filename());
+    }
+    for (const Job& job : jobs) unlisted.erase(job.name);
+    if (unlisted.empty()) return;
+    warn(text(unlisted.size(), " runs in ", directory.string(), ", such as ", *unlisted.begin(),
+              ", are not in this grid. They are kept, but status and report leave them out until the grid lists them "
+              "again; --only narrows a grid without that"));
 }
 
 void print_actions(const fs::path& directory, const std::vector<Job>& jobs, const WorkerOptions& options, bool json) {
@@ -89,24 +100,23 @@ int grid_command(const GridArguments& arguments) {
     const Grid grid(arguments.grid.name, arguments.grid.overrides);
     require(!grid.axes.empty(), arguments.grid.name, " has no [grid] table; `lathe run` trains a single experiment");
     const fs::path directory = arguments.out.empty() ? "runs" / fs::path(grid.name) : fs::path(arguments.out);
-    std::vector<Job> all;
-    for (const GridRun& run : grid.runs)
-        all.push_back(
-            grid.with_experiment(run, [&](const Experiment& experiment) { return make_job(run, experiment); }));
-
-    const auto matches = [](const std::string& pattern, const Job& job) {
-        return fnmatch(pattern.c_str(), job.name.c_str(), 0) == 0;
+    const auto matches = [](const std::string& pattern, const GridRun& run) {
+        return fnmatch(pattern.c_str(), run.name.c_str(), 0) == 0;
     };
-    std::vector<Job> jobs = all;
     for (const std::string& pattern : arguments.only) {
-        require(std::any_of(all.begin(), all.end(), [&](const Job& job) { return matches(pattern, job); }), "--only ",
-                pattern, " matches no run; the first is ", all[0].name);
+        require(
+            std::any_of(grid.runs.begin(), grid.runs.end(), [&](const GridRun& run) { return matches(pattern, run); }),
+            "--only ", pattern, " matches no run; the first is ", grid.runs[0].name);
     }
-    std::erase_if(jobs, [&](const Job& job) {
-        return !arguments.only.empty() &&
-               std::none_of(arguments.only.begin(), arguments.only.end(),
-                            [&](const std::string& pattern) { return matches(pattern, job); });
-    });
+    std::vector<Job> all, jobs;
+    for (const GridRun& run : grid.runs) {
+        const bool chosen =
+            arguments.only.empty() || std::any_of(arguments.only.begin(), arguments.only.end(),
+                                                  [&](const std::string& pattern) { return matches(pattern, run); });
+        all.push_back(
+            grid.with_experiment(run, [&](const Experiment& experiment) { return make_job(run, experiment, chosen); }));
+        if (chosen) jobs.push_back(all.back());
+    }
 
     const WorkerOptions options{arguments.jobs, arguments.fail_fast, arguments.retry_failed, arguments.no_wait,
                                 arguments.json};

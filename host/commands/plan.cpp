@@ -85,7 +85,7 @@ void print_run(const Planned& run) {
         fmt::print("FLOPs        {:.3g}, or {:.3g} for each step\n", static_cast<double>(run.flops()), e.step_flops);
         fmt::print("checkpoints  {} of {} each; at most {} on disk\n", e.checkpoints_written,
                    in_binary_units(e.checkpoint_bytes), in_binary_units(run.disk()));
-        fmt::print("evaluation   {} of the time, going by FLOPs\n", share_of(e));
+        fmt::print("evaluation   {}{}\n", share_of(e), e.evaluation_share ? " of the time, going by FLOPs" : "");
     } else {
         fmt::print("steps        not limited by a count\nFLOPs        {:.3g} for each step\ncheckpoints  {} each\n",
                    e.step_flops, in_binary_units(e.checkpoint_bytes));

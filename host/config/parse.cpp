@@ -18,7 +18,7 @@ Setting convert(const toml::node& node, const fs::path& file) {
     Setting setting;
     setting.order = {sources_parsed, node.source().begin.line, node.source().begin.column};
     setting.origin = place(file, node.source());
-    setting.base = file.empty() ? fs::current_path() : fs::absolute(file).parent_path();
+    setting.base = file.empty() ? fs::current_path() : fs::weakly_canonical(fs::absolute(file).parent_path());
     if (const toml::table* table = node.as_table()) {
         setting.inline_table = table->is_inline();
         for (const auto& [key, value] : *table) setting.entries.emplace(key.str(), convert(value, file));

@@ -38,7 +38,7 @@ std::string anchored(const std::string& pattern, const fs::path& base) {
         if (!literal && special.find(letter) != std::string_view::npos) prefix += '\\';
         prefix += letter;
     }
-    return (fs::path(prefix) / pattern).string();
+    return (fs::path(prefix) / pattern).lexically_normal().string();
 }
 
 }  // namespace

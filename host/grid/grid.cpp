@@ -57,6 +57,7 @@ public:
             for (const AxisValue& value : axis.values) listed.labels.push_back(value.label);
         }
         std::map<std::string, Choice> named;
+        std::map<Choice, size_t> resolved;
         for (const Choice& choice : choices()) {
             GridRun run{name_of(choice)};
             if (const auto [earlier, added] = named.emplace(run.name, choice); !added) {
@@ -65,11 +66,14 @@ public:
                                   describe(choice)));
             }
             for (size_t i = 0; i < axes_.size(); ++i) run.labels.push_back(axes_[i].values[choice[i]].label);
-            for (const ParsedAxis::Kind kind :
-                 {ParsedAxis::Kind::variants, ParsedAxis::Kind::values, ParsedAxis::Kind::multiples})
-                apply(kind, choice, grid, run);
+            run.file = merged(choice);
+            resolved[choice] = grid.with_experiment(run, [&](const Experiment& experiment) {
+                apply_multiples(experiment, choice, run.file);
+                return std::hash<std::string>()(experiment.resolved_toml());
+            });
             grid.runs.push_back(std::move(run));
         }
+        for (size_t axis = 0; axis < axes_.size(); ++axis) require_effect(axis, resolved);
     }
 
 private:
@@ -155,24 +159,48 @@ private:
         return name;
     }
 
-    // Variants go first, then --set, then values; multiples apply to what all those leave.
-    void apply(ParsedAxis::Kind kind, const Choice& choice, const Grid& grid, GridRun& run) const {
-        if (kind == ParsedAxis::Kind::variants) run.file = base_;
-        if (kind == ParsedAxis::Kind::values) run.file.merge(overrides_);
+    // Variants go first, then --set, then values: a whole table before a key within it.
+    Setting merged(const Choice& choice) const {
+        Setting file = base_;
+        std::map<std::string, const Setting*> by_key;
         for (size_t i = 0; i < axes_.size(); ++i) {
-            if (axes_[i].kind == kind && kind != ParsedAxis::Kind::multiples)
-                run.file.merge(axes_[i].values[choice[i]].overlay);
+            const Setting& overlay = axes_[i].values[choice[i]].overlay;
+            if (axes_[i].kind == ParsedAxis::Kind::variants) file.merge(overlay);
+            if (axes_[i].kind == ParsedAxis::Kind::values) by_key[axes_[i].name] = &overlay;
         }
-        if (kind != ParsedAxis::Kind::multiples) return;
-        grid.with_experiment(run, [&](const Experiment& experiment) {
-            for (size_t i = 0; i < axes_.size(); ++i) {
-                const ParsedAxis& axis = axes_[i];
-                if (axis.kind != ParsedAxis::Kind::variants && !experiment.reads(axis.name))
-                    axes_table_.reject(axis.name, "the axis reaches no key that the experiment reads");
-                if (axis.kind == kind)
-                    run.file.merge(nested(axis.name, multiplied(experiment, axis, axis.values[choice[i]].given)));
-            }
-        });
+        file.merge(overrides_);
+        for (const auto& entry : by_key) file.merge(*entry.second);
+        return file;
+    }
+
+    void apply_multiples(const Experiment& experiment, const Choice& choice, Setting& file) const {
+        for (size_t i = 0; i < axes_.size(); ++i) {
+            const ParsedAxis& axis = axes_[i];
+            if (axis.kind != ParsedAxis::Kind::variants && !experiment.reads(axis.name))
+                axes_table_.reject(axis.name, "the axis reaches no key that the experiment reads");
+            if (axis.kind == ParsedAxis::Kind::multiples)
+                file.merge(nested(axis.name, multiplied(experiment, axis, axis.values[choice[i]].given)));
+        }
+    }
+
+    // Runs with different labels and the same settings would make a report lie.
+    void require_effect(size_t axis, const std::map<Choice, size_t>& resolved) const {
+        if (axes_[axis].kind == ParsedAxis::Kind::multiples) return;
+        std::map<Choice, std::vector<Choice>> along;
+        for (const auto& entry : resolved) {
+            Choice others = entry.first;
+            others[axis] = 0;
+            along[others].push_back(entry.first);
+        }
+        for (const auto& entry : along) {
+            const std::vector<Choice>& runs = entry.second;
+            const auto like_first = [&](const Choice& run) { return resolved.at(run) == resolved.at(runs[0]); };
+            if (runs.size() < 2 || !std::all_of(runs.begin(), runs.end(), like_first)) continue;
+            axes_table_.reject(
+                axes_[axis].name,
+                text("the axis changes nothing between these runs; a later variant or --set may undo it:\n  ",
+                     describe(runs[0]), "\n  ", describe(runs[1])));
+        }
     }
 
     Setting multiplied(const Experiment& experiment, const ParsedAxis& axis, Setting factor) const {

@@ -109,14 +109,15 @@ void Worker::try_to_start(Task& task) {
     if (claimant != Vigil::Writer::gone || writer != Vigil::Writer::gone) return;
     std::unique_ptr<Owner> claim = Owner::after(task.claim_vigil);
     if (!claim || settled(task)) return;
-    set_aside_if_stale(*task.job);
+    set_aside_if_stale(task);
     if (settled(task)) return;
     task.claim = std::move(claim);
     task.unit = *unit;
     launch(task);
 }
 
-void Worker::set_aside_if_stale(const Job& job) const {
+void Worker::set_aside_if_stale(Task& task) const {
+    const Job& job = *task.job;
     const fs::path run = directory_ / job.name;
     const auto shelf = [&](const std::string& identity) {
         return directory_ / "stale" / text(job.name, '-', identity);
@@ -130,6 +131,7 @@ void Worker::set_aside_if_stale(const Job& job) const {
     }
     if (fs::exists(run) || !fs::exists(shelf(job.identity))) return;
     fs::rename(shelf(job.identity), run);
+    task.earlier_launches = status_of(run, job.identity).launches;
     print(text("restore  ", job.name, ": a run with these settings had been set aside"));
 }
 

@@ -52,7 +52,7 @@ private:
     bool settled(Task& task);
     std::optional<std::string> free_unit(const Task& task) const;
     void try_to_start(Task& task);
-    void set_aside_if_stale(const Job& job) const;
+    void set_aside_if_stale(Task& task) const;
     void launch(Task& task);
     void reap(Task& task);
     int64_t count(bool (*wanted)(const Task&)) const { return std::count_if(tasks_.begin(), tasks_.end(), wanted); }

@@ -10,7 +10,7 @@
 
 namespace lathe::host {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, updates, micro_batches, samples, tokens, skips, seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, step, updates, micro_batches, samples, tokens, skips, seconds, unreported)
 
 namespace {
 

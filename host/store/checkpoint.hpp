@@ -15,6 +15,7 @@ struct Progress {
     int64_t tokens = 0;
     int64_t skips = 0;  // in a row
     double seconds = 0;
+    std::string unreported;  // this step's metrics as JSON, where it was saved before its evaluation
 
     // What schedules and evaluators read.
     Record clocks() const {

@@ -63,10 +63,10 @@ Estimate estimate(const Experiment& experiment, const Data& data, const Record& 
     for (const Variable& variable : blueprints[0].variables)
         result.checkpoint_bytes += variable.storage != LATHE_BUFFER ? variable.type.bytes() : 0;
     count_checkpoints(experiment.checkpoint, result);
-    if (result.steps == 0) return result;
 
     experiment.schedule.on("start",
                            Record(data.facts()).merge({{"batch", train.batch}, {"step", 0}, {"steps", result.steps}}));
+    if (result.steps == 0) return result;
     require(!__builtin_mul_overflow(result.steps, train.batch * data.length(), &result.tokens),
             "the run has more than 2^63 tokens");
     const auto steps = static_cast<double>(result.steps);

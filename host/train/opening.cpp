@@ -85,6 +85,7 @@ void TrainingRun::restore() {
         warn(text(source->directory.string(), " lacks ", missing.size(), " state tensors, such as ", missing[0],
                   "; they start afresh"));
     trainer_.progress = source->progress;
+    if (saved_step_ < 0) trainer_.progress.unreported.clear();  // it is the parent's
 }
 
 void TrainingRun::begin_launch() {
@@ -124,11 +125,12 @@ void TrainingRun::begin_launch() {
     write_atomically(directory_ / "experiment.toml", experiment_.resolved_toml());
 
     checkpoints_.set_aside_after(trainer_.progress.step);
-    const Record facts = session_.facts().merge({{"directory", fs::absolute(directory_).string()},
-                                                 {"identity", record_.identity.hash()},
-                                                 {"step", trainer_.progress.step},
-                                                 {"steps", record_.steps},
-                                                 {"seconds", trainer_.progress.seconds}});
+    const Record facts =
+        session_.facts().merge({{"directory", fs::absolute(directory_).string()},
+                                {"identity", record_.identity.hash()},
+                                {"step", trainer_.progress.step - (trainer_.progress.unreported.empty() ? 0 : 1)},
+                                {"steps", record_.steps},
+                                {"seconds", trainer_.progress.seconds}});
     loggers_.emplace(experiment_, facts);
 }
 

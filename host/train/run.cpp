@@ -1,6 +1,8 @@
 // The training loop.
 #include "run.hpp"
 
+#include "store/json.hpp"
+
 namespace lathe::host {
 namespace {
 
@@ -31,13 +33,16 @@ void TrainingRun::loop() {
     const Time::time_point started = saved_at_ = logged_at_ = Time::now();
     logged_tokens_ = progress.tokens;
     std::string limit = reached_limit();
+    if (!progress.unreported.empty()) report(record_from(Json::parse(std::exchange(progress.unreported, {}))), true);
     while (limit.empty() && stop_signal() == nullptr) {
         const Record metrics = trainer_.step();
         progress.seconds = earlier + seconds_since(started);
         limit = reached_limit();
         if (metrics.has("skipped")) warn(text("step ", progress.step, " was skipped: ", trainer_.skip_cause()));
-        report(metrics, !limit.empty());
-        if (progress.skips >= experiment_.train.max_skips) {
+        // A run that ends in skips has no steps left in which to reach max_skips.
+        const bool diverged = progress.skips >= experiment_.train.max_skips || (!limit.empty() && progress.skips > 1);
+        limit.empty() || diverged ? report(metrics, false) : save_then_report(metrics);
+        if (diverged) {
             record_.diverged = true;
             throw Error(text(progress.skips, " updates in a row were skipped; at step ", progress.step, ", ",
                              trainer_.skip_cause()));
@@ -49,6 +54,15 @@ void TrainingRun::loop() {
     record_state(limit.empty() ? "stopped" : "finished", limit.empty() ? stop_signal() : "train." + limit);
     print(limit.empty() ? text("stopped by ", stop_signal(), " at step ", progress.step, "; the same command resumes")
                         : text("finished at step ", progress.step, ": ", directory_.string()));
+}
+
+// The final evaluation can be long, and must not take the training with it if it fails or is killed.
+void TrainingRun::save_then_report(const Record& metrics) {
+    trainer_.progress.unreported = to_json(metrics).dump();
+    save();
+    trainer_.progress.unreported.clear();
+    report(metrics, true);
+    loggers_->send("flush", {});
 }
 
 void TrainingRun::report(Record metrics, bool last) {
@@ -66,7 +80,8 @@ void TrainingRun::report(Record metrics, bool last) {
         !is_multiple(progress.step, experiment_.train.log_every))
         return;
 
-    metrics.set("tokens_per_s", static_cast<double>(progress.tokens - logged_tokens_) / seconds_since(logged_at_));
+    if (progress.tokens > logged_tokens_)
+        metrics.set("tokens_per_s", static_cast<double>(progress.tokens - logged_tokens_) / seconds_since(logged_at_));
     metrics.set("seconds", progress.seconds);
     if (evaluating && session_.can_evaluate() && batches != 0) metrics.merge(session_.evaluate(batches));
     for (const Instance* evaluator : due) metrics.merge(evaluator->on("evaluate", progress.clocks(), &probe_));

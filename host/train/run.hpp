@@ -29,6 +29,7 @@ private:
 
     void loop();
     void report(Record metrics, bool last);
+    void save_then_report(const Record& metrics);
     void save();
     void record_state(const std::string& state, const std::string& reason);
     std::string reached_limit() const;

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstring>
 #include <filesystem>
+#include <set>
 
 #include "manifest.hpp"
 #include "windows.hpp"
@@ -57,11 +58,18 @@ public:
         if (!folder_.empty() && (!synthetic || std::filesystem::exists(folder_ + "/manifest.json")))
             return open_folder(request);
         if (synthetic) return windows_.open(request, {}, vocab());
-        for (const std::string& path : expand_files(options_, "files", patterns_)) add("files", path);
+        std::set<std::filesystem::path> training;
+        for (const std::string& path : expand_files(options_, "files", patterns_)) {
+            add("files", path);
+            training.insert(std::filesystem::canonical(path));
+        }
         const int64_t boundary = validation_patterns_.empty() ? -1 : stream_.size();
         if (boundary >= 0) {
-            for (const std::string& path : expand_files(options_, "val_files", validation_patterns_))
+            for (const std::string& path : expand_files(options_, "val_files", validation_patterns_)) {
+                if (training.contains(std::filesystem::canonical(path)))
+                    options_.reject("val_files", path + " is among the training files too");
                 add("val_files", path);
+            }
         }
         return windows_.open(request, stream_, vocab(), boundary)
             .set("fingerprint", text(std::hex, fingerprint_, '-', boundary + 1));

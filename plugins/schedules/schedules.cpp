@@ -35,6 +35,8 @@ public:
         if (total == 0 && length_ > 0 && length_ < 1)
             options_.reject("warmup", "a share needs a limit in steps, tokens or micro-batches");
         steps_ = in_steps(length_, total);
+        if (total > 0 && steps_ > total && !std::exchange(warned_, true))
+            warn(text("schedule.warmup is ", steps_, " steps, so a run of ", total, " never reaches its peak rate"));
     }
 
     double steps() const { return steps_; }
@@ -51,6 +53,7 @@ private:
     double from_;
     Options options_;
     double steps_ = 0;
+    bool warned_ = false;
 };
 
 double steps_done(const Record& clocks) { return static_cast<double>(clocks.get<int64_t>("step")); }

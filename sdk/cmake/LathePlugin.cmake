@@ -16,10 +16,21 @@ if(NOT TARGET lathe::sdk)
   target_compile_features(lathe::sdk INTERFACE cxx_std_20)
 endif()
 
-# Turns CUDA on if nvcc is there. A macro, because a language must be enabled at the top level.
+# Turns CUDA on if nvcc 12 or later is there. A macro, because a language must be enabled at the top level.
 macro(lathe_enable_cuda)
   include(CheckLanguage)
-  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE) # look again: it may have been installed since
+    check_language(CUDA)
+  endif()
+  if(CMAKE_CUDA_COMPILER)
+    execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE lathe_nvcc_version)
+    if(lathe_nvcc_version MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 LESS 12)
+      message(WARNING "${CMAKE_CUDA_COMPILER} is older than CUDA 12 and has no C++20: building for the CPU alone")
+      unset(CMAKE_CUDA_COMPILER CACHE)
+      unset(CMAKE_CUDA_COMPILER)
+    endif()
+  endif()
   if(CMAKE_CUDA_COMPILER)
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
       set(CMAKE_CUDA_ARCHITECTURES 80 90 CACHE STRING "The GPU architectures to compile for")

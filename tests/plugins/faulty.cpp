@@ -1,4 +1,4 @@
-// Ops and loggers with one fault each, and a scheme for regions that no built-in claims.
+// Ops, loggers and an evaluator with one fault each, and a scheme for regions that no built-in claims.
 #include <unistd.h>
 
 #include <lathe/hook.hpp>
@@ -46,11 +46,15 @@ struct Throwing {
     static void log(const Record& /*metrics*/) { throw Error("no luck"); }
 };
 
+struct Failing {
+    static Record evaluate(const Record& /*clocks*/, const Run& /*run*/) { throw Error("no luck"); }
+};
+
 struct Stalling {
     static void log(const Record& /*metrics*/) { sleep(100'000); }
 };
 
-LATHE_PLUGIN(logger<Throwing>({"throwing"}), logger<Stalling>({"stalling"}),
+LATHE_PLUGIN(evaluator<Failing>({"failing"}), logger<Throwing>({"throwing"}), logger<Stalling>({"stalling"}),
              doubling("sound", double_kernel<0>, scaled_gradient<200>),
              doubling("overrun", double_kernel<-1>, scaled_gradient<200>),
              doubling("unfinished", double_kernel<1>, scaled_gradient<200>),

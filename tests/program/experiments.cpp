@@ -87,6 +87,8 @@ TEST_CASE_FIXTURE(Scratch, "damaged token files are refused") {
     const std::string run = "run tiny.toml --set data.type=tokens --set model.vocab=256 --set data.files=ids.bin";
     write("ids.bin", ids + bytes_of<uint16_t>({256}));
     refuse(run, {"ids.bin", "the id 256 at byte " + std::to_string(ids.size())});
+    write("ids.bin", ids);
+    refuse(run + " --set data.split=[99,1] --set data.val_files=i*.bin", {"ids.bin is among the training files too"});
     write("ids.bin", ids + "x");
     refuse(run, {"ids.bin", "no whole count of 16-bit ids"});
     write("ids.bin", as_ids<uint32_t>(read("corpus.txt")));
@@ -118,6 +120,7 @@ TEST_CASE_FIXTURE(Scratch, "schedules follow their formulas") {
           std::vector<long>{10, 1000, 1000, 1000, 600, 200});
     CHECK(rates("--set schedule.type=wsd --set schedule.decay=4 --set schedule.decay_shape=sqrt") ==
           std::vector<long>{10, 1000, 500, 293, 134, 0});
+    CHECK_CONTAINS(succeed("run tiny.toml --out b --set schedule.warmup=2000").errors, "never reaches its peak rate");
     refuse("run tiny.toml --set schedule.type=wsd --set schedule.decay=5",
            {"schedule.decay = 5", "overlaps the warm-up"});
     CHECK(rates("--set schedule.type=constant --set schedule.warmup=5 --set schedule.warmup_shape=linear --set "

@@ -54,6 +54,9 @@ size = { wide = { model.width = 96, "train.steps" = 8 }, narrow = {} }
     CHECK(plan["total"]["steps"] == 4 + 16 + 12 + 12);
     CHECK(!fs::exists(directory / "runs"));
 
+    grid("[grid.axes]\n'optimizer.lr' = [1e-4, 1e-2]\noptimizer = [{ type = 'sgd' }]");
+    CHECK(names() == Words{"lr-0.0001_optimizer-sgd", "lr-0.01_optimizer-sgd"});
+
     grid("[grid]\nname = '{arm} @{seed}'\n[grid.axes]\nseed = [3]\narm = { '../$(x) <b>' = {} }");
     CHECK(names() == Words{"x-b-3"});
 }
@@ -76,6 +79,9 @@ TEST_CASE_FIXTURE(Grids, "a bad grid is refused before any run starts") {
     refuse_grid("[grid]\nexclude = [{ seed = 5 }]\n[grid.axes]\nseed = [0]", {"has no value 5"});
     refuse_grid("[grid.axes]\nseed = [0]", {"--set gives this key too"}, "--set seed=1");
     refuse_grid("[grid.axes]\nseed = [0]", {"--only x* matches no run"}, "--only x*");
+    refuse_grid("[grid.axes]\narm = { a.optimizer.lr = 1, b.optimizer.lr = 2 }",
+                {"grid.axes.arm", "changes nothing", "arm = b"}, "--set optimizer.lr=3");
+    refuse_grid("[train]\nsteps = 0\nhours = 1\n[grid.axes]\nseed = [0]", {"in the run seed-0", "schedule.type"});
     refuse("run g.toml", {"is a grid"});
     refuse("grid tiny.toml", {"no [grid] table"});
     CHECK(!fs::exists(directory / "runs"));
@@ -116,6 +122,8 @@ TEST_CASE_FIXTURE(Grids, "a diverged arm is a result, and stops no other") {
                                                                               {"lr-1e+30", "diverged"},
                                                                               {"lr-0.002", "finished"}});
     CHECK(launches("lr-1e+30") == 1);
+    CHECK_CONTAINS(lathe("grid g.toml --set seed=1 --set", {"grid.axes.'optimizer.lr'=[1e30]"}).errors,
+                   "2 runs in runs/g, such as lr-0.001, are not in this grid");
     CHECK(lathe("grid g.toml --retry-failed").status == 1);
     CHECK(launches("lr-1e+30") == 2);
     CHECK(launches("lr-0.001") == 1);

@@ -69,15 +69,14 @@ TEST_CASE_FIXTURE(Scratch, "each built-in library exports one symbol") {
 TEST_CASE_FIXTURE(Scratch, "check fails each faulty op for its own reason") {
     environment = {plugin_path("faulty")};
     succeed("check sound --device cpu");
-    for (const auto& [op, reason] :
-         std::map<std::string, std::string>{{"overrun", "wrote outside output 0"},
-                                            {"unfinished", "left it unwritten"},
-                                            {"steep", "finite differences"},
-                                            {"drifting", "other bits"},
-                                            {"unlike", "differs from the result composed"}}) {
-        const Outcome outcome = lathe("check --device cpu " + op);
+    for (const auto& fault : std::map<std::string, std::string>{{"overrun", "wrote outside output 0"},
+                                                                {"unfinished", "left it unwritten"},
+                                                                {"steep", "finite differences"},
+                                                                {"drifting", "other bits"},
+                                                                {"unlike", "differs from the result composed"}}) {
+        const Outcome outcome = lathe("check --device cpu " + fault.first);
         CHECK(outcome.status == 1);
-        CHECK_CONTAINS(outcome.out, reason);
+        CHECK_CONTAINS(outcome.out, fault.second);
     }
 }
 

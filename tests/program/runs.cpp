@@ -161,6 +161,19 @@ TEST_CASE_FIXTURE(Scratch, "non-finite updates are skipped, and then fail the ru
     CHECK(fs::exists(directory / "a/checkpoints" / ("step-" + std::to_string(lines.size() - 3))));
 }
 
+TEST_CASE_FIXTURE(Scratch, "a run that ends in skipped updates has diverged, not finished") {
+    CHECK(lathe("run tiny.toml --out a --set optimizer.lr=1e30").status == 1);
+    CHECK(json("a/run.json")["diverged"] == true);
+}
+
+TEST_CASE_FIXTURE(Scratch, "a final evaluation that fails loses no training") {
+    environment = {plugin_path("faulty")};
+    succeed("run tiny.toml --out whole");
+    CHECK(lathe("run tiny.toml --out a --set evaluators.failing={}").status == 1);
+    CHECK_CONTAINS(succeed("run tiny.toml --out a").out, "resuming from step 6");
+    CHECK(metrics("a") == metrics("whole"));
+}
+
 TEST_CASE_FIXTURE(Scratch, "a checkpoint that cannot be written fails the run and leaves no part behind") {
     Words limited = command("run tiny.toml --out a");
     limited.insert(limited.begin(), {"prlimit", "--fsize=100000"});
