@@ -49,8 +49,9 @@ public:
         for (const std::string& name : b_.names(is_parameter)) {
             if (a_.session.engine.find(name) == nullptr) weights_.push_back(name);
         }
-        sums_ = {"total.loss"};
-        for (auto name = weights_.rbegin(); name != weights_.rend(); ++name) sums_.push_back(*name + ".gradient");
+        for (const std::string& name : weights_) sums_.push_back(name + ".gradient");
+        sums_.emplace_back("total.loss");
+        std::reverse(sums_.begin(), sums_.end());
     }
 
     bool run(int64_t steps) {

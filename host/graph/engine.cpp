@@ -80,8 +80,9 @@ std::vector<Programs> Engine::load(std::vector<Blueprint> blueprints) {
             next += round_up(variable.type.bytes(), arena_alignment);
         }
         Programs& programs = loaded.emplace_back();
-        for (auto& [phase, plan] : blueprint.plans) {
-            programs.emplace(phase, instantiate(std::move(plan), arena + added.variables, arena + added.arena()));
+        for (auto& entry : blueprint.plans) {
+            programs.emplace(entry.first,
+                             instantiate(std::move(entry.second), arena + added.variables, arena + added.arena()));
         }
     }
     return loaded;

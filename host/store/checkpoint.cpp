@@ -96,10 +96,11 @@ Checkpoint Checkpoints::at(int64_t step) const {
 }
 
 std::optional<Checkpoint> Checkpoints::latest() const {
-    const Ints all = steps();
-    for (auto step = all.rbegin(); step != all.rend(); ++step) {
+    Ints all = steps();
+    std::reverse(all.begin(), all.end());
+    for (const int64_t step : all) {
         try {
-            return at(*step);
+            return at(step);
         } catch (const NewerFormat&) {
             throw;
         } catch (const BadInput& damage) {
