@@ -7,7 +7,7 @@
 namespace lathe {
 namespace {
 
-// The same text gives the same bytes however it was saved: no byte-order mark, \n for \r\n, and a final newline.
+// The same text gives the same bytes however it was saved: no byte-order mark, \n for \r\n or \r, and a final newline.
 std::string read_text(const Options& options, const std::string& path) {
     std::ifstream file(path, std::ios::binary);
     if (!file) options.reject("files", "cannot read " + path);
@@ -17,7 +17,7 @@ std::string read_text(const Options& options, const std::string& path) {
     }
     size_t kept = 0;
     for (size_t i = bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0; i < bytes.size(); ++i) {
-        if (bytes[i] != '\r' || bytes[i + 1] != '\n') bytes[kept++] = bytes[i];
+        if (bytes[i] != '\r' || bytes[i + 1] != '\n') bytes[kept++] = bytes[i] == '\r' ? '\n' : bytes[i];
     }
     bytes.resize(kept);
     if (bytes.empty()) options.reject("files", path + " is empty");

@@ -49,7 +49,7 @@ TEST_CASE_FIXTURE(Scratch, "the resolved experiment reproduces its run and resol
     CHECK(weights("a") == weights("b"));
 }
 
-TEST_CASE_FIXTURE(Scratch, "files saved on Windows give the same run") {
+TEST_CASE_FIXTURE(Scratch, "files saved with other line ends give the same run") {
     const auto from_windows = [&](const std::string& name) {
         std::string content = read(name);
         content.pop_back();
@@ -61,6 +61,8 @@ TEST_CASE_FIXTURE(Scratch, "files saved on Windows give the same run") {
     succeed("run windows/tiny.toml --out b --set data.files=windows/*.txt");
     CHECK(json("a/run.json")["identity"] == json("b/run.json")["identity"]);
     CHECK(metrics("a") == metrics("b"));
+    write("corpus.txt", std::regex_replace(read("corpus.txt"), std::regex("\n"), "\r"));
+    CHECK_CONTAINS(succeed("run tiny.toml --out a").out, "already finished");
 }
 
 TEST_CASE_FIXTURE(Scratch, "token files of every layout give the run that the same ids give as text") {
