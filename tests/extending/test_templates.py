@@ -10,7 +10,10 @@ import time
 import pytest
 from commands import BUILD, ROOT, lathe, metrics, refusal
 
-HAS_CUDA = (BUILD / "lib/lathe/device-cuda.so").exists()
+
+def has_usable_nvcc():
+    release = re.search(r"release (\d+)", subprocess.getoutput('"${CUDACXX:-nvcc}" --version'))
+    return release is not None and int(release[1]) >= 12
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +48,7 @@ def test_each_template_builds_passes_check_and_trains(tmp_path, prefix, kind):
     logged = follow_its_commands(kind, tmp_path, prefix)
     # The text's bytes have an entropy of 3.1, and the walks one of log 4.
     assert logged[-1]["val_loss"] < (math.log(4) + 0.05 if kind == "data" else 2.8)
-    assert (tmp_path / "mine/plugins/mine-cuda.so").exists() == (HAS_CUDA and kind in ("quantizer", "op"))
+    assert (tmp_path / "mine/plugins/mine-cuda.so").exists() == (has_usable_nvcc() and kind in ("quantizer", "op"))
     if kind == "logger":
         assert (tmp_path / "runs/mine/mine.tsv").read_text().splitlines()[-1].startswith("200\t")
 
