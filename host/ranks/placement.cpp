@@ -37,7 +37,7 @@ Placement Placement::from_environment() {
     for (const auto& [count, rank, local] : launchers) {
         if (std::getenv(count) == nullptr) continue;
         require(std::getenv(rank) != nullptr, count, " is set, but ", rank, " is not; unset it, or give --ranks");
-        const Placement found{number_in(rank), number_in(count), number_in(local), count};
+        Placement found{number_in(rank), number_in(count), number_in(local), count};
         require(found.rank < found.count, rank, '=', found.rank, ": must be below ", count, '=', found.count);
         return found;
     }

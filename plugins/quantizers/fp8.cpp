@@ -90,7 +90,7 @@ public:
         }
 
         const bool offering = training() && !request.columns && has_one_cast(use);
-        const Quantized result = round(use, request.rows, request.columns || offering);
+        Quantized result = round(use, request.rows, request.columns || offering);
         if (offering && !find(kept)) {
             for (const auto& [name, tensor] :
                  {std::pair(request.name + ".source", request.x.values), std::pair(kept, result.columns.values),

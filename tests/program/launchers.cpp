@@ -34,8 +34,9 @@ struct Launched : WithExperts {
 TEST_SUITE_BEGIN("launchers");
 
 TEST_CASE_FIXTURE(Launched, "torchrun") {
-    check_launcher({LATHE_SOURCE "/.tools/torch-python", "-m", "torch.distributed.run", "--no-python", "--standalone",
-                    "--local-addr=127.0.0.1", "--nproc-per-node=2"},
+    const std::string python = LATHE_SOURCE "/.tools/torch-python";
+    check_launcher({python, "-m", "torch.distributed.run", "--no-python", "--standalone", "--local-addr=127.0.0.1",
+                    "--nproc-per-node=2"},
                    SIGTERM);
 }
 
