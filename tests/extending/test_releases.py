@@ -9,7 +9,7 @@ import sys
 import pytest
 from commands import BUILD, ROOT, flags, lathe, metrics
 
-RELEASES = sorted(path for path in (ROOT / "tests/released").iterdir() if path.is_dir())
+RELEASES = sorted((ROOT / "tests/released").glob("[0-9]*"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
