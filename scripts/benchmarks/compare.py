@@ -5,36 +5,13 @@ import json
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from workloads import WORKLOADS, Workload
+
 HERE = Path(__file__).resolve().parent
 EXPERIMENTS = HERE.parent.parent / "experiments" / "bench"
-
-
-@dataclass(frozen=True)
-class Workload:
-    peer: str
-    device: str
-    peer_is_ours: bool = False  # another experiment file, not a PyTorch model
-
-
-WORKLOADS = {
-    "llama-1m": Workload("llama-1m", "cpu"),
-    "quartet-1m": Workload("llama-1m", "cpu"),
-    "llama-30m": Workload("llama-30m", "cuda"),
-    "llama-100m": Workload("llama-100m", "cuda"),
-    "llama-896": Workload("llama-896", "cuda"),
-    "quartet-100m": Workload("llama-100m", "cuda"),
-    "gpt2-124m": Workload("gpt2-124m", "cuda"),
-    "crammed-bert": Workload("crammed-bert", "cuda"),
-    "msa-384": Workload("msa-384", "cuda"),
-    "moe-32e": Workload("moe-32e", "cuda"),
-    "moe-32e-fp8": Workload("moe-32e", "cuda", peer_is_ours=True),
-    "zbp-n16": Workload("m124", "cuda", peer_is_ours=True),
-    "zbp-n64": Workload("m124", "cuda", peer_is_ours=True),
-}
 
 
 def measure(command: list[str]) -> dict[str, Any]:

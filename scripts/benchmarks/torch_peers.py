@@ -10,7 +10,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -238,15 +238,23 @@ def time_steps(step: Callable[[], None], count: int, device: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    shape = WORKLOADS[parser.parse_args().workload]
+    parser.add_argument("--small", action="store_true", help="rehearse with a tiny model on the CPU")
+    parser.add_argument("--one-step", action="store_true", help="only compile, which fills PyTorch's cache")
+    arguments = parser.parse_args()
+    shape = WORKLOADS[arguments.workload]
+    if arguments.small:
+        shape = replace(shape, layers=1, width=64, heads=2, hidden=64, vocab=128, batch=4, length=32, device="cpu")
     gpu = shape.device == "cuda"
     step = make_step(shape)
+    if arguments.one_step:
+        print(json.dumps({"first_step_seconds": time_steps(step, 1, shape.device)}))
+        return
     time_steps(step, 4, shape.device)
     if gpu:
         torch.cuda.reset_peak_memory_stats()
     # As `lathe bench` does: the median over groups of five steps, for three seconds.
     times: list[float] = []
-    while len(times) < 3 or 5 * sum(times) < 3:
+    while len(times) < 3 or 5 * sum(times) < (0 if arguments.small else 3):
         times.append(time_steps(step, 5, shape.device))
     result = {
         "peer": f"PyTorch {torch.__version__}, {'compiled bf16' if gpu else 'eager fp32'}",

@@ -1,0 +1,43 @@
+"""What the checks run on."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+
+def ask_driver(field: str) -> str:
+    """Of the first GPU; empty without one."""
+    if shutil.which("nvidia-smi") is None:
+        return ""
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", "--id=0"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return answer.stdout.strip() if answer.returncode == 0 else ""
+
+
+def gpu_gib() -> float:
+    return float(ask_driver("memory.free") or "inf") / 1024
+
+
+def describe(build: Path, device: str) -> dict[str, str]:
+    digest = hashlib.sha256()
+    for file in [build / "bin/lathe", *sorted(build.glob("lib/lathe/*.so"))]:
+        digest.update(file.read_bytes())
+    gpu = {"GPU": ask_driver("name"), "driver": ask_driver("driver_version")} if device == "cuda" else {}
+    return {"device": device, **gpu, "build": digest.hexdigest()[:12]}
+
+
+def environment(build: Path, device: str) -> dict[str, str]:
+    """A bundle brings neither cuDNN nor NCCL. It takes those of PyTorch's packages, which tend to be the newest."""
+    variables = dict(os.environ)
+    if device == "simulated":
+        variables["LATHE_PLUGIN_PATH"] = str(build / "tests/simulated")
+    if (carried := build / "lib/lathe-env/lib").is_dir():
+        nvidia = importlib.util.find_spec("nvidia")
+        packages = list(nvidia.submodule_search_locations or []) if nvidia else []
+        folders = [f"{package}/{name}/lib" for package in packages for name in ("cudnn", "nccl")]
+        given = variables.get("LD_LIBRARY_PATH", "").split(":")
+        variables["LD_LIBRARY_PATH"] = ":".join(folder for folder in [*folders, *given, str(carried)] if folder)
+    return variables
