@@ -49,13 +49,25 @@ if(CMAKE_CUDA_COMPILER_LOADED)
   target_include_directories(nccl-cuda SYSTEM PRIVATE ${NCCL_INCLUDE})
 endif()
 
-foreach(family activation bias embedding fp8 layout loss norm packing pointwise random reduce rotation)
+foreach(family activation bias layout loss norm packing pointwise random reduce rotation)
   builtin(${family} SOURCES ops/${family}/ops.cpp KERNELS ops/${family}/kernels.cpp)
 endforeach()
+builtin(fp8 SOURCES ops/fp8/ops.cpp KERNELS ops/fp8/kernels.cpp ops/fp8/rescale.cpp)
+builtin(embedding SOURCES ops/embedding/ops.cpp KERNELS ops/embedding/kernels.cpp CUDA ops/embedding/sort.cu)
 builtin(matmul SOURCES ops/matmul/ops.cpp ops/matmul/cpu.cpp ops/matmul/grouped_ops.cpp ops/matmul/grouped_cpu.cpp
         ops/matmul/axial/ops.cpp KERNELS ops/matmul/axial/attention.cpp LIBRARIES dnnl
         CUDA ops/matmul/cublaslt.cpp ops/matmul/cuda.cu ops/matmul/cutlass.cu ops/matmul/grouped_cuda.cu
         CUDA_LIBRARIES CUDA::cublasLt cutlass)
+if(TARGET matmul-cuda AND CMAKE_CUDA_ARCHITECTURES MATCHES "90|all")
+  add_library(cutlass_hopper OBJECT ops/matmul/cutlass_hopper.cu)
+  target_link_libraries(cutlass_hopper PRIVATE lathe::sdk cutlass)
+  target_compile_options(cutlass_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr)
+  target_compile_definitions(cutlass_hopper PRIVATE NDEBUG) # an assertion would serialise its tensor-core instructions
+  set_target_properties(cutlass_hopper PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
+                                                  POSITION_INDEPENDENT_CODE ON)
+  target_sources(matmul-cuda PRIVATE $<TARGET_OBJECTS:cutlass_hopper>)
+  target_compile_definitions(matmul-cuda PRIVATE LATHE_HOPPER)
+endif()
 builtin(experts SOURCES ops/experts/ops.cpp KERNELS ops/experts/all_to_all.cpp ops/experts/kernels.cpp)
 foreach(family selection sinusoids)
   builtin(${family} SOURCES ops/${family}/ops.cpp KERNELS ops/${family}/kernels.cpp)

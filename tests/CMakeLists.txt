@@ -64,7 +64,7 @@ foreach(source IN LISTS test_sources)
   elseif(suite MATCHES "^(megatron|alignment)_files$")
     add_check(${suite} fast "${has_data}" "${run_suite}")
   elseif(suite MATCHES "simulated$")
-    add_check(${suite} fast "${has_simulator}" "${run_suite}")
+    add_check(${suite} fast "${has_simulator}" "XDG_CACHE_HOME='${CMAKE_CURRENT_BINARY_DIR}/cache' ${run_suite}")
   elseif(suite STREQUAL "launchers")
     add_check(${suite} fast "command -v mpirun && test -x '${LATHE_TOOLS}/torch-python'" "${run_suite}")
   elseif(suite STREQUAL "namespaces")
@@ -120,6 +120,18 @@ set_tests_properties(installs PROPERTIES TIMEOUT 10800)
 
 if(CMAKE_CUDA_COMPILER_LOADED)
   add_subdirectory(simulated)
+  add_subdirectory(cudnn)
+  set(has_driver "test -f '${CMAKE_CURRENT_BINARY_DIR}/cudnn/libcuda.so.1'")
+  set(plans "LD_LIBRARY_PATH='${CMAKE_CURRENT_BINARY_DIR}/cudnn':$LD_LIBRARY_PATH ${bin}/lathe-cudnn-plans")
+  set(recipes "$(ls experiments/bench/*.toml | grep -v -e tokens-32k -e -1m)" experiments/cramming/bert-o4.toml
+              experiments/moe/125m.toml experiments/quartet/30m.toml experiments/quartet/50m.toml
+              experiments/quartet/100m.toml experiments/quartet/200m.toml experiments/zbp/sizes/*.toml)
+  list(JOIN recipes " " recipes)
+  foreach(sm 80 89 90 100 120)
+    add_check(cudnn_${sm} fast "${has_driver}" "${plans} ${sm} experiments/bench/gpt2-124m.toml attention/documents.bf16")
+    add_check(cudnn_${sm}_slow slow "${has_driver}" "${plans} ${sm} attention/ ${recipes}")
+  endforeach()
+  add_check(kernel_budgets fast "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/kernels")
   # The program itself is not built with the sanitizer, whose runtime must still come first.
   add_check(op_cases_sanitized slow "test -f '${CMAKE_CURRENT_BINARY_DIR}/sanitized/sanitized.so'"
             "LD_PRELOAD=\"$('${CMAKE_CXX_COMPILER}' -print-file-name=libasan.so) libstdc++.so.6\" ASAN_OPTIONS=detect_leaks=0 \

@@ -3,41 +3,16 @@
 #include <fmt/format.h>
 
 #include <chrono>
-#include <lathe/ops.hpp>
 #include <lathe/random.hpp>
 #include <numeric>
 
-#include "graph/passes.hpp"
+#include "case_graph.hpp"
+#include "launches.hpp"
 
 namespace lathe::host {
 namespace {
 
-using Values = std::vector<float>;
 using Results = std::map<std::string, Values>;
-
-constexpr Clock case_clock{.seed = 7, .step = 3, .first_sample = 2, .micro_batch = 1};
-
-// Keeps "output I" and "the gradient of P", where the gradient of output I is the state "weights of output I".
-Blueprint trace_case(const Instance& example, const Registry& registry, const Device& device, bool fused) {
-    Graph graph(registry, plain_settings(device.facts()).merge(example.facts()).set("fuse", fused));
-    const auto outputs = example.build(&graph, {}).get<Tensors>("outputs");
-    Gradients seeds;
-    for (size_t i = 0; i < outputs.size(); ++i) {
-        const std::string name = text("output ", i);
-        graph.keep(Phase::micro_batch, name, outputs[i]);
-        seeds[outputs[i].id()] =
-            state("weights of " + name,
-                  cast(normal(name, outputs[i].shape()), is_half(outputs[i].dtype()) ? outputs[i].dtype() : f32));
-    }
-    const Gradients gradients = differentiate(graph, seeds);
-    for (const Variable& variable : std::vector(graph.variables())) {
-        const auto found = gradients.find(variable.tensor.id());
-        if (variable.storage == LATHE_PARAMETER && found != gradients.end())
-            graph.keep(Phase::micro_batch, "the gradient of " + variable.name, found->second);
-    }
-    fuse(graph);
-    return make_blueprint(graph, {Phase::initialise, Phase::micro_batch});
-}
 
 double dot(const Values& a, const Values& b) {
     return std::inner_product(a.begin(), a.end(), b.begin(), 0.0, std::plus(), std::multiplies<double>());
@@ -50,9 +25,7 @@ public:
           verdict_(verdict),
           engine_(device, true, true),
           programs_(engine_.load(trace_case(example, registry, device, fused))) {
-        engine_.write("clock", std::vector{case_clock});
-        const Ints sizes = example.facts().get("sample_sizes", Ints());
-        engine_.set_sample_sizes(std::vector<int32_t>(sizes.begin(), sizes.end()));
+        prepare_for_case(engine_, example);
         programs_.at(Phase::initialise).run();
         results_ = run();
         for (const auto& [phase, program] : programs_) {
@@ -77,20 +50,10 @@ public:
         verdict_.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     }
 
-    // Each value may be off by `tolerance` times its size plus the tensor's RMS.
-    void compare(const Attempt& reference, double tolerance, double flips) {
+    void compare(const Attempt& reference, const Tolerance& tolerance) {
         for (const auto& [name, expected] : reference.results_) {
-            const Values& found = results_.at(name);
-            const double rms = std::sqrt(dot(expected, expected) / static_cast<double>(expected.size()));
-            std::vector<size_t> wrong;
-            for (size_t i = 0; i < expected.size(); ++i) {
-                if (std::abs(found[i] - expected[i]) > tolerance * (std::abs(expected[i]) + rms)) wrong.push_back(i);
-            }
-            if (static_cast<double>(wrong.size()) <= flips * static_cast<double>(expected.size())) continue;
-            fault(fmt::format(
-                "{} differs from the result {} in {} of {} values; element {} is {:g}, not {:g}; mend whichever is "
-                "wrong",
-                name, reference.label_, wrong.size(), expected.size(), wrong[0], found[wrong[0]], expected[wrong[0]]));
+            if (const std::string difference = tolerance.difference(results_.at(name), expected); !difference.empty())
+                fault(text(name, " differs from the result ", reference.label_, " in ", difference, "; mend whichever is wrong"));
         }
     }
 
@@ -163,21 +126,19 @@ Verdict check_case(const Plugin& example, const Registry& registry, const Device
     try {
         const Instance instance(example);
         const auto precision = instance.facts().get<std::string>("precision");
-        const double tolerance = precision == "fp32"   ? 1e-4
-                                 : precision == "bf16" ? 4e-2
-                                 : precision == "fp16" ? 2e-2
-                                                       : 5e-3;
-        const auto flips = instance.facts().get<double>("flips");
+        const Tolerance tolerance(instance);
         const Attempt composed(instance, registry, cpu, false, verdict);
         Attempt fused(instance, registry, cpu, true, verdict);
-        fused.compare(composed, tolerance, flips);
+        fused.compare(composed, tolerance);
         fused.repeat();
         if (precision == "fp32" && instance.facts().get<bool>("smooth")) fused.differentiate_numerically();
         if (device.name() == cpu.name()) return verdict;
-        Attempt(instance, registry, device, false, verdict).compare(composed, tolerance, flips);
+        Attempt(instance, registry, device, false, verdict).compare(composed, tolerance);
         Attempt on_device(instance, registry, device, true, verdict);
-        on_device.compare(fused, tolerance, flips);
+        on_device.compare(fused, tolerance);
         on_device.repeat();
+        for (const WrongLaunch& wrong : compare_launches(instance, registry, cpu, device).wrong)
+            verdict.faults.push_back(wrong.description);
     } catch (const Error& error) {
         verdict.faults.emplace_back(error.what());
     }

@@ -1,14 +1,20 @@
 #include "transfers.hpp"
 
-#include <future>
+#include <csignal>
+#include <list>
 #include <numeric>
+#include <thread>
 
+#include "process.hpp"
 #include "store/files.hpp"
 
 namespace lathe::host {
 namespace {
 
 using Values = std::vector<float>;
+
+// Makes `lathe check` one of the two ranks: its number, and then their folder.
+constexpr const char* rank_variable = "LATHE_CHECK_RANK";
 
 // Five values for each of: a sum, a maximum, a broadcast from rank 1, what is sent, and what arrives.
 constexpr int64_t part = 5, part_bytes = part * sizeof(float);
@@ -27,7 +33,7 @@ Values run_rank(const Instance& collective, const Device& device, int64_t rank, 
     };
     const std::array parts{at(0, 0), at(1, 0), at(2, 1), at(3, 1 - rank), at(4, 1 - rank)};
     const Record request{
-        {"rank", rank}, {"ranks", 2}, {"folder", folder.string()}, {"local", true}, {"shared_unit", true}};
+        {"rank", rank}, {"ranks", 2}, {"folder", folder.string()}, {"local", true}, {"shared_unit", true}, {"deterministic", true}};
     collective.call(&LatheCollective::open, *Lent(request), device.stream());
     device.copy(memory.get(), values.data(), 5 * part_bytes);
     collective.call(&LatheCollective::reduce, 1, LATHE_SUM, parts.data(), 1);
@@ -37,6 +43,32 @@ Values run_rank(const Instance& collective, const Device& device, int64_t rank, 
     collective.call(&LatheCollective::join);
     device.copy(values.data(), memory.get(), 5 * part_bytes);
     device.wait();
+    return values;
+}
+
+// In processes of their own, as in a run: a library such as NCCL keeps some of its settings for each process.
+void run_both_ranks(const Strings& command, const fs::path& folder) {
+    std::list<Child> ranks;
+    for (const int rank : {0, 1}) {
+        ranks.emplace_back(command, std::map<std::string, std::string>{{rank_variable, text(rank, folder.string())}},
+                           folder / text("output-", rank));
+    }
+    for (int ended = 0; ended < 2; std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
+        ended = 0;
+        for (int rank = 0; Child& child : ranks) {
+            ended += child.status() ? 1 : 0;
+            if (child.status().value_or(0) != 0) {
+                for (const Child& other : ranks) other.send(SIGKILL);
+                throw Error(text("rank ", rank, " has failed:\n", read_file(folder / text("output-", rank))));
+            }
+            ++rank;
+        }
+    }
+}
+
+Values result_of(int64_t rank, const fs::path& folder) {
+    Values values(5 * part);
+    open_regular(folder / text("result-", rank)).read(reinterpret_cast<char*>(values.data()), 5 * part_bytes);
     return values;
 }
 
@@ -60,13 +92,24 @@ Strings memory_faults(const Plugin& device, const Registry& registry) {
     return {};
 }
 
-Strings collective_faults(const Plugin& collective, const Registry& registry) {
+bool serve_as_rank(const Registry& registry, const std::string& collective) {
+    const char* given = std::getenv(rank_variable);
+    if (given == nullptr) return false;
+    const int64_t rank = given[0] - '0';
+    const fs::path folder = given + 1;
+    const Instance instance(*registry.find("collective", collective));
+    const Device device(registry, instance.facts().get<std::string>("device"));
+    const Values values = run_rank(instance, device, rank, folder);
+    write_atomically(folder / text("result-", rank), {reinterpret_cast<const char*>(values.data()), 5 * part_bytes});
+    // A rank that left now could cut off the other's last transfer.
+    while (!fs::exists(folder / text("result-", 1 - rank))) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    return true;
+}
+
+Strings collective_faults(const Strings& command) {
     const TemporaryFolder folder;
-    const Instance first(collective), second(collective);
-    const auto name = first.facts().get<std::string>("device");
-    const Device own(registry, name), other(registry, name);
-    auto peer = std::async(std::launch::async, [&] { return run_rank(second, other, 1, folder.path); });
-    const std::array found{run_rank(first, own, 0, folder.path), peer.get()}, given{values_of(0), values_of(1)};
+    run_both_ranks(command, folder.path);
+    const std::array found{result_of(0, folder.path), result_of(1, folder.path)}, given{values_of(0), values_of(1)};
     for (size_t rank = 0; rank < 2; ++rank) {
         for (size_t i = 0; i < part; ++i) {
             const auto differs = [&](size_t index, float expected) {

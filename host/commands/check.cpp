@@ -41,6 +41,7 @@ public:
           device_(*registry_, arguments.device) {}
 
     bool run() {
+        if (serve_as_rank(*registry_, arguments_.name)) return true;
         const std::vector<const Plugin*> subjects = find_subjects();
         fmt::print("device {}\n", device_.description());
         run_cases(subjects);
@@ -122,12 +123,19 @@ private:
         return faults.empty();
     }
 
+    Strings own_command() const {
+        Strings words{"check", arguments_.name, "--device", reference_.name()};
+        if (!arguments_.folder.empty()) words.push_back("--plugins=" + arguments_.folder);
+        if (!arguments_.experiment.empty()) words.push_back("--in=" + arguments_.experiment);
+        return words;
+    }
+
     void hold_to_contract(const Plugin& plugin) {
         const std::string subject = text(plugin.kind(), ' ', plugin.name(), ' ');
         if (plugin.kind() == "device")
             holds(subject + "moves memory", [&] { return memory_faults(plugin, *registry_); });
         if (plugin.kind() == "collective")
-            holds(subject + "joins two ranks", [&] { return collective_faults(plugin, *registry_); });
+            holds(subject + "joins two ranks", [&] { return collective_faults(own_command()); });
         if (!is_configurable(&plugin)) return;
         Trial trial(plugin, registry_, arguments_.experiment, arguments_.options);
         if (device_.name() != reference_.name()) trial.device = device_.name();

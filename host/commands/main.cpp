@@ -6,6 +6,7 @@
 #include "commands.hpp"
 #include "log.hpp"
 #include "registry/registry.hpp"
+#include "threads.hpp"
 
 namespace lathe::host {
 namespace {
@@ -329,6 +330,7 @@ int dispatch(int count, char** words) {
 int main(int count, char** words) {
     using namespace lathe::host;
     try {
+        set_thread_defaults();
         host_table();
         report_crashes();
         return dispatch(count, words);

@@ -17,7 +17,7 @@ std::map<std::string, Cost> costs_of(const std::map<Phase, const Plan*>& plans, 
         const int64_t runs = phase == Phase::micro_batch || phase == Phase::settle ? passes : 1;
         for (const Step& step : plan->steps) {
             Cost& cost = costs[step.op->name()];
-            cost.launches += runs;
+            cost.launches += runs * step.launches;
             cost.bytes += runs * step.bytes;
             cost.flops += static_cast<double>(runs) * step.flops;
             cost.floor += static_cast<double>(runs) *

@@ -41,12 +41,21 @@ Memory Device::allocate(int64_t bytes, int32_t memory) const {
 }
 
 std::shared_ptr<void> Device::record(const std::function<void()>& enqueue) const {
+    const auto end = [this]() -> std::shared_ptr<void> {
+        void* recording = nullptr;
+        instance_->call(&LatheDevice::end_recording, &recording);
+        return {recording,
+                [owner = *instance_](void* owned) { owner.plugin().table<LatheDevice>().discard(owner.self(), owned); }};
+    };
     instance_->call(&LatheDevice::begin_recording);
-    enqueue();
-    void* recording = nullptr;
-    instance_->call(&LatheDevice::end_recording, &recording);
-    return {recording,
-            [owner = *instance_](void* owned) { owner.plugin().table<LatheDevice>().discard(owner.self(), owned); }};
+    try {
+        enqueue();
+    } catch (...) {
+        // A stream that went on recording would refuse every later wait.
+        detail::guard([&] { end(); });
+        throw;
+    }
+    return end();
 }
 
 }  // namespace lathe::host

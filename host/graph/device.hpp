@@ -19,6 +19,7 @@ public:
     Device& operator=(const Device&) = delete;
 
     std::string name() const { return instance_->plugin().name(); }
+    bool is_reference() const { return instance_->facts().get("reference", false); }
     // What the hardware said of itself, and its name under "device".
     const Record& facts() const { return facts_; }
     // Why "auto" took no device of a higher priority.

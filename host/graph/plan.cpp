@@ -176,10 +176,12 @@ private:
         step.kernel->call(&LatheKernel::survey, &step.signature->call, found.sink());
         const auto refusal = found.get("refusal", std::string());
         require(refusal.empty(), "the op '", node.op->name(), "' cannot run on ", device, ": ", refusal);
-        if (const auto path = found.get("path", std::string()); !path.empty())
-            paths_.insert(text(node.op->name(), ": ", path));
+        step.path = found.get("path", std::string());
+        if (!step.path.empty()) paths_.insert(text(node.op->name(), ": ", step.path));
+        step.launches = found.get<int64_t>("launches", 1);
         step.workspace = found.get<int64_t>("workspace", 0);
         step.varying = varying_.numbers_of(node);
+        step.waits = found.get("direct", false) && !found.get("follows_sizes", false);
         step.direct = found.get("direct", false) || !step.varying.empty();
         if (node.op->table<LatheOp>().flops != nullptr)
             node.op->call(&LatheOp::flops, &step.signature->call, &step.flops);

@@ -122,30 +122,60 @@ void Program::find_stretches() {
     }
 }
 
+void Program::enqueue(const Stretch& stretch) {
+    for (size_t moment = stretch.first; moment <= stretch.last; ++moment) enqueue(moment);
+}
+
+// Straight after a direct run on these sizes, so that no kernel has anything left to set up. A recording is never
+// dropped for another: data with many sizes would then spend its time recording.
+void Program::record_if_sizes_recur() {
+    constexpr size_t most_recorded = 16, most_remembered = 1024;
+    const auto keeps_varying = [](const Copy& each) { return each.varying >= 0; };
+    if (!graphs_ || stretches_by_sizes_.size() == most_recorded || std::ranges::none_of(plan_.steps, &Step::direct) ||
+        std::ranges::any_of(plan_.steps, &Step::waits) || std::ranges::any_of(plan_.last_copies, keeps_varying))
+        return;
+    if (sizes_seen_.size() == most_remembered) sizes_seen_.clear();
+    if (sizes_seen_.insert(surroundings_->sample_sizes).second) return;
+    std::vector<Stretch> whole;
+    for (size_t first = 0, last = 0; last <= last_moment(); ++last) {
+        if (last < last_moment() && !pauses_.contains(last)) continue;
+        Stretch& stretch = whole.emplace_back(Stretch{std::exchange(first, last + 1), last, true});
+        stretch.recording = device_->record([&] { enqueue(stretch); });
+    }
+    stretches_by_sizes_.emplace(surroundings_->sample_sizes, std::move(whole));
+}
+
 void Program::run(const Interlude& interlude) {
     const bool first_run = stretches_.empty();
     if (first_run) find_stretches();
-    for (Stretch& stretch : stretches_) {
-        const auto enqueue_all = [&] {
-            for (size_t moment = stretch.first; moment <= stretch.last; ++moment) enqueue(moment);
-        };
-        if (stretch.recordable && !first_run && !stretch.recording) stretch.recording = device_->record(enqueue_all);
-        stretch.recording ? device_->replay(stretch.recording.get()) : enqueue_all();
+    const auto recorded = stretches_by_sizes_.find(surroundings_->sample_sizes);
+    const bool is_recorded = recorded != stretches_by_sizes_.end();
+    for (Stretch& stretch : is_recorded ? recorded->second : stretches_) {
+        if (stretch.recordable && !first_run && !stretch.recording)
+            stretch.recording = device_->record([&] { enqueue(stretch); });
+        stretch.recording ? device_->replay(stretch.recording.get()) : enqueue(stretch);
         if (interlude && pauses_.contains(stretch.last)) interlude(stretch.last);
     }
+    if (!is_recorded) record_if_sizes_recur();
+}
+
+void Program::run_by_step(const std::function<void(const Step&, const std::function<void()>&)>& visit) {
+    enqueue(0);
+    for (size_t index = 0; index < plan_.steps.size(); ++index) {
+        if (!plan_.steps[index].varying.empty()) take_true_sizes(index);
+        visit(plan_.steps[index], [&] { launch(index); });
+    }
+    enqueue(last_moment());
 }
 
 void Program::profile(Profile& profile) {
-    enqueue(0);
-    device_->wait();
-    for (size_t index = 0; index < plan_.steps.size(); ++index) {
-        const auto start = std::chrono::steady_clock::now();
-        launch(index);
+    run_by_step([&](const Step& step, const std::function<void()>& launch) {
         device_->wait();
-        profile[plan_.steps[index].op->name()] +=
-            std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    }
-    enqueue(last_moment());
+        const auto start = std::chrono::steady_clock::now();
+        launch();
+        device_->wait();
+        profile[step.op->name()] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    });
 }
 
 }  // namespace lathe::host

@@ -26,8 +26,10 @@ public:
     // Returns the last moment that touches a variable, after which `run` will call its interlude. Before the first run.
     size_t pause_after_use_of(const Strings& variables);
     // Enqueues it. The first run is direct, so that libraries can set themselves up. The second records each stretch
-    // between pauses and direct steps.
+    // between pauses and direct steps. Where the samples' sizes alone make steps direct, sizes that recur are recorded.
     void run(const Interlude& interlude = {});
+    // Hands each step to `visit`, with the function that enqueues it. The step's operands have their true sizes.
+    void run_by_step(const std::function<void(const Step&, const std::function<void()>& launch)>& visit);
     // Waits for each launch and adds its time.
     void profile(Profile& profile);
     const Plan& plan() const { return plan_; }
@@ -44,6 +46,8 @@ private:
     }
     size_t last_moment() const { return plan_.steps.size() + 1; }
     void find_stretches();
+    void enqueue(const Stretch& stretch);
+    void record_if_sizes_recur();
     void enqueue(size_t moment);
     void prepare(size_t step);
     void take_true_sizes(size_t step);
@@ -60,6 +64,8 @@ private:
     bool graphs_;
     std::set<size_t> pauses_;
     std::vector<Stretch> stretches_;
+    std::set<std::vector<int32_t>> sizes_seen_;
+    std::map<std::vector<int32_t>, std::vector<Stretch>> stretches_by_sizes_;
 };
 
 }  // namespace lathe::host

@@ -34,7 +34,7 @@ void Ranks::call(Entry entry, Arguments... arguments) {
     }
 }
 
-void Ranks::connect(const fs::path& run, const Terms& terms, double timeout,
+void Ranks::connect(const fs::path& run, const Terms& terms, double timeout, bool deterministic,
                     std::function<void(const std::string&)> last_act) {
     if (count() == 1) return;
     const Meeting meeting(run, placement_, device_.facts().get("unit", std::string()), terms, timeout);
@@ -45,7 +45,8 @@ void Ranks::connect(const fs::path& run, const Terms& terms, double timeout,
                          {"ranks", count()},
                          {"folder", fs::absolute(meeting.folder).string()},
                          {"local", meeting.is_local()},
-                         {"shared_unit", meeting.shares_a_unit()}};
+                         {"shared_unit", meeting.shares_a_unit()},
+                         {"deterministic", deterministic}};
     call(&LatheCollective::open, *Lent(request), device_.stream());
 }
 

@@ -26,7 +26,7 @@ public:
     }
 
     // `last_act` runs, on any thread, if another rank's fault ends this process.
-    void connect(const fs::path& run, const Terms& terms, double timeout,
+    void connect(const fs::path& run, const Terms& terms, double timeout, bool deterministic,
                  std::function<void(const std::string&)> last_act);
     // Waits for all ranks. After it, any may exit.
     void part();

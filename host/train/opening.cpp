@@ -54,7 +54,7 @@ TrainingRun::TrainingRun(const Experiment& experiment, fs::path directory, const
                          const Placement& placement)
     : experiment_(experiment),
       directory_(std::move(directory)),
-      session_(experiment, {.training = true, .evaluation = true}, placement),
+      session_(experiment, {.training = true, .evaluation = true, .self_test = experiment.train.self_test}, placement),
       trainer_(session_),
       probe_(session_, trainer_.progress),
       checkpoints_(directory_) {
@@ -145,7 +145,8 @@ void TrainingRun::meet() {
         }
     }
     terms.insert({{"the device", session_.device.name()}, {"Lathe's version", LATHE_VERSION}});
-    session_.ranks.connect(directory_, terms, experiment_.train.timeout, [this](const std::string& cause) {
+    const TrainSettings& train = experiment_.train;
+    session_.ranks.connect(directory_, terms, train.timeout, train.deterministic, [this](const std::string& cause) {
         std::optional<RunRecord> stored = owner_ && owner_->holds() ? RunRecord::read(directory_) : std::nullopt;
         if (!stored || stored->state != "running") return;
         stored->state = "failed";

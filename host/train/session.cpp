@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "check/self_test.hpp"
 #include "limits.hpp"
 
 namespace lathe::host {
@@ -45,6 +46,11 @@ Session::Session(const Experiment& experiment, Needs needs, const Placement& pla
     std::vector<Blueprint> planned = blueprints_for(tracer, needs, experiment.train.micro_batch);
     require_fit(experiment, device.facts(), footprint_of(planned),
                 [&](int64_t micro_batch) { return footprint_of(blueprints_for(tracer, needs, micro_batch)); });
+    if (needs.self_test) {
+        self_test(experiment, device, planned, [&](const Experiment& changed) {
+            return blueprints_for({changed, data, device.facts()}, needs, changed.train.micro_batch);
+        });
+    }
     for (const Blueprint& blueprint : planned) {
         paths.insert(blueprint.paths.begin(), blueprint.paths.end());
         used.insert(blueprint.used.begin(), blueprint.used.end());

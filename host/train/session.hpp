@@ -12,6 +12,7 @@ struct Needs {
     bool synthetic = false;
     bool guarded = false;  // see Engine
     Record known;          // see Data
+    bool self_test = false;
 };
 
 // Training's, then evaluation's, as far as they are needed. With neither, the model's variables and their first values.

@@ -17,7 +17,7 @@ struct TrainSettings {
     double bucket_mib, timeout;
     std::string precision, carrier, device;
     double clip, skip_spikes;
-    bool deterministic, graphs, autotune, fuse;
+    bool deterministic, graphs, autotune, fuse, self_test;
     int64_t log_every, max_skips;
     std::string init_from;
 

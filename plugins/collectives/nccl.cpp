@@ -18,6 +18,14 @@ void check(ncclResult_t status, const char* doing) {
         throw Error(text("NCCL failed while ", doing, ": ", ncclGetErrorString(status), "; NCCL_DEBUG=WARN says more"));
 }
 
+// With NVLS the switch adds up the values, in an order that changes from run to run.
+void exclude_nvls(bool speaks) {
+    constexpr const char* variable = "NCCL_NVLS_ENABLE";
+    if (const char* given = std::getenv(variable); speaks && given != nullptr && std::string_view(given) != "0")
+        warn(text("train.deterministic overrides ", variable, '=', given, ", since NVLS does not repeat its bits"));
+    setenv(variable, "0", 1);
+}
+
 // Communicators, the stream and the event end with the process: destroying one waits for ranks that may be gone.
 class Nccl {
 public:
@@ -36,6 +44,7 @@ public:
             setenv("NCCL_HOSTID", text("lathe-", request.get<int64_t>("rank")).c_str(), 1);
             setenv("NCCL_IB_DISABLE", "1", 1);
         }
+        if (request.get<bool>("deterministic")) exclude_nvls(request.get<int64_t>("rank") == 0);
         int least = 0, greatest = 0;
         cuda::check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "creating a stream");
         cuda::check(cudaStreamCreateWithPriority(&transfers_, cudaStreamNonBlocking, greatest), "creating a stream");

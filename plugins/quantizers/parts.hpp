@@ -10,6 +10,7 @@ namespace lathe::parts {
 // QuEST: 6 scales span 2.92 deviations, before the exponent is rounded.
 struct MxStd {
     static constexpr double headroom = 1;
+    static constexpr bool clips = true;
     float nudge;
     bool centered;
 
@@ -31,6 +32,7 @@ struct MxStd {
 // The maximum lands in [4, 8), which the headroom brings below 6, so nothing clips.
 struct MxMax {
     static constexpr double headroom = 0.75;
+    static constexpr bool clips = false;
 
     LATHE_HOST_DEVICE float operator()(Span<const float> z) const { return floor_to_e8m0(absmax(z) / 4); }
 };
@@ -74,7 +76,10 @@ struct Mxfp4 : Mask {
         const float to_grid = static_cast<float>(Scale::headroom) / scale;
         if (stochastic) {  // NOLINT(bugprone-branch-clone): it does not look into OpenMP loops
             LATHE_LANES
-            for (int i = 0; i < format.block; ++i) q[i].value = E2M1::stochastic(z[i] * to_grid, rng.uniform(i)).value;
+            for (int i = 0; i < format.block; ++i) {
+                const float v = z[i] * to_grid, uniform = rng.uniform(i);
+                q[i].value = Scale::clips ? E2M1::stochastic(v, uniform).value : E2M1::stochastic_in_range(v, uniform).value;
+            }
         } else {
             LATHE_LANES
             for (int i = 0; i < format.block; ++i) q[i].value = E2M1::nearest_ties_to_zero(z[i] * to_grid).value;

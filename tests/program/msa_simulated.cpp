@@ -19,4 +19,21 @@ TEST_CASE_FIXTURE(WithFamilies, "it follows the CPU over samples of varying size
     CHECK_CONTAINS(paths("device-fp16"), "axial_attention: cuBLASLt in fp16");
 }
 
+TEST_CASE_FIXTURE(WithFamilies, "passes whose sizes recur are replayed, to the same bits") {
+    environment = {plugin_path("simulated"), "LATHE_SIMULATED_COUNTS=counts"};
+    // Cropped, most samples have one size, and the others come between them.
+    const std::string run =
+        "run msa.toml --set train.device=simulated --set train.self_test=false --set model.layers=1 --set train.batch=4"
+        " --set train.micro_batch=1 --set train.steps=3 --set eval.final=0 --set data.max_rows=5 --set data.max_columns=12";
+    const auto replays = [&](const std::string& more) {
+        succeed(run + more);
+        int waits = 0, found = 0;
+        std::istringstream(read("counts")) >> waits >> found;
+        return found;
+    };
+    CHECK(replays(" --out direct --set train.graphs=false") == 0);
+    CHECK(replays(" --out replayed") > 0);
+    CHECK(weights("replayed") == weights("direct"));
+}
+
 TEST_SUITE_END();

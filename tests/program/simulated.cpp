@@ -131,7 +131,7 @@ TEST_CASE_FIXTURE(Simulated, "the recipe of 32 experts fits eight cards of 80 GB
 TEST_CASE_FIXTURE(Simulated, "replay changes no bit, and an update waits for the device once") {
     environment.emplace_back("LATHE_SIMULATED_COUNTS=counts");
     const auto counts = [&](const std::string& line) {
-        succeed(line + on_device);
+        succeed(line + on_device + " --set train.self_test=false");
         std::pair<int, int> waits_and_replays;
         std::ifstream(directory / "counts") >> waits_and_replays.first >> waits_and_replays.second;
         return waits_and_replays;
@@ -159,6 +159,72 @@ TEST_CASE_FIXTURE(Simulated, "a profile without the device has the launches and 
     CHECK((counts() == timed && timed.contains("attention")));
     CHECK_CONTAINS(succeed(bench + " --profile").errors, "nothing is timed");
     refuse(bench, {"train.device"});
+}
+
+TEST_CASE_FIXTURE(Simulated, "a profile counts the kernels that the device is given") {
+    environment.emplace_back("LATHE_SIMULATED_COUNTS=counts");
+    const std::string small = " --set model.layers=1 --set eval.final=0 --set train.self_test=false" + on_device;
+    for (const std::string experiment : {"quartet.toml --set train.precision=bf16", "fp8.toml --set loss_scale.initial=1024",
+                                         "tiny.toml --set train.batch=1 --set backward.zbp.n=1"}) {
+        const auto launches_in = [&](const std::string& steps) {
+            fs::remove_all(directory / "run");
+            succeed("run " + experiment + small + " --out run --set schedule.warmup=0 --set train.steps=" + steps);
+            int64_t waits = 0, replays = 0, launches = 0;
+            std::ifstream(directory / "counts") >> waits >> replays >> launches;
+            return launches;
+        };
+        const int64_t in_a_step = launches_in("2") - launches_in("1");
+        environment.emplace_back("LATHE_SIMULATED_CARDS=0");
+        int64_t listed = 0;
+        for (const Json& op : Json::parse(succeed("bench --json --profile " + experiment + small).out).value("ops", Json()))
+            listed += op["launches"].get<int64_t>();
+        environment.pop_back();
+        CHECK_MESSAGE(listed == in_a_step, experiment);
+    }
+}
+
+TEST_CASE_FIXTURE(Simulated, "attention is composed where cuDNN is known to fail") {
+    const auto path_on = [&](const std::string& sm, const std::string& settings) {
+        environment = {plugin_path("simulated"), "LATHE_SIMULATED_SM=" + sm};
+        return succeed("plan tiny.toml --set train.precision=bf16 --set data.eos=10 " + settings + on_device).out;
+    };
+    const std::string masked = "--set model.document_mask=true ";
+    CHECK_CONTAINS(path_on("90", masked + "--set data.length=192"), "64 modulo 128");
+    CHECK_CONTAINS(path_on("90", masked + "--set data.length=128"), "attention: cuDNN");
+    CHECK_CONTAINS(path_on("90", "--set data.length=192"), "attention: cuDNN");
+    CHECK_CONTAINS(path_on("80", masked + "--set data.length=192"), "attention: cuDNN");
+    CHECK_CONTAINS(path_on("100", masked + "--set train.deterministic=false"), "attention: cuDNN");
+}
+
+TEST_CASE_FIXTURE(Simulated, "experts are multiplied in 16 bits where cuBLASLt has no FP8 batches") {
+    environment.emplace_back("LATHE_SIMULATED_SM=89");
+    succeed("run fp8.toml --set train.steps=1 --set model.layers=1 --set loss_scale.initial=1024 --set eval.final=0 --out a" + on_device);
+    CHECK_CONTAINS(paths("a"), "grouped_matmul: composed, because cuBLASLt has no FP8 batches on this GPU");
+    CHECK_CONTAINS(paths("a"), "matmul: cuBLASLt on FP8 tensor cores");
+}
+
+TEST_CASE_FIXTURE(Simulated, "a run records the generic kernel where no tuned one fits") {
+    const std::string plan = "plan tiny.toml" + on_device + " --set train.precision=";
+    CHECK(!contains(succeed(plan + "bf16").out, "generic"));
+    CHECK_CONTAINS(succeed(plan + "fp32").out, "swiglu: the generic kernel, because no tuned variant takes these dtypes");
+    CHECK_CONTAINS(succeed(plan + "bf16 --set model.hidden=44").out, "swiglu: the generic kernel, because its rows");
+}
+
+TEST_CASE_FIXTURE(Simulated, "NCCL passes its check, and uses NVLS only where a run need not repeat its bits") {
+    CHECK_CONTAINS(succeed("check simulated_nccl").out, "1 passed, 0 failed");
+    environment.insert(environment.end(), {"LATHE_SIMULATED_NVLS=nvls", "NCCL_NVLS_ENABLE=1"});
+    const std::string run = "run tiny.toml --ranks 2 --set train.steps=1 --set eval.final=0" + on_device;
+    CHECK_CONTAINS(succeed(run + " --out a").errors, "train.deterministic overrides NCCL_NVLS_ENABLE=1");
+    CHECK(read("nvls") == "0");
+    succeed(run + " --out b --set train.deterministic=false");
+    CHECK(read("nvls") == "1");
+}
+
+TEST_CASE_FIXTURE(Simulated, "several ranks leave memory for NCCL") {
+    environment.emplace_back("LATHE_SIMULATED_MEMORY=2000000000");
+    const std::string run = "run tiny.toml --set train.steps=1 --set eval.final=0" + on_device;
+    succeed(run + " --out one");
+    refuse(run + " --out two --ranks 2", {"for transfers between ranks"});
 }
 
 TEST_CASE_FIXTURE(Simulated, "the benchmarks' planned memory stays within its share of their peers'") {

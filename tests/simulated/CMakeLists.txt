@@ -2,7 +2,7 @@
 find_package(Boost REQUIRED COMPONENTS context)
 
 add_library(simulated_cuda SHARED cublaslt.cpp nccl.cpp runtime.cpp threads.cpp)
-target_include_directories(simulated_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE})
+target_include_directories(simulated_cuda SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE} ${CUDNN_INCLUDE})
 target_link_libraries(simulated_cuda PRIVATE Boost::context)
 target_compile_options(simulated_cuda PRIVATE -O2)
 
@@ -22,7 +22,7 @@ foreach(source IN LISTS cuda_only)
 endforeach()
 
 function(add_simulated_device name)
-  lathe_add_module(${name} "${PROJECT_BINARY_DIR}/tests/${name}" ${sources} cudnn.cpp cutlass.cpp)
+  lathe_add_module(${name} "${PROJECT_BINARY_DIR}/tests/${name}" ${sources} cudnn.cpp cutlass.cpp sort.cpp)
   target_link_libraries(${name} PRIVATE simulated_cuda)
   target_compile_definitions(${name} PRIVATE LATHE_CUDA LATHE_DEVICE_NAME="simulated"
                                              LATHE_COLLECTIVE_NAME="simulated_nccl")

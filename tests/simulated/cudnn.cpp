@@ -56,7 +56,7 @@ struct Head {
             total += weight;
             for (int64_t c = 0; c < shape.head_size; ++c) mixed[c] += weight * value(slice_v, j, c);
         }
-        for (int64_t c = 0; c < shape.head_size; ++c) set(slice_o, t, c, mixed[c] / total);
+        for (int64_t c = 0; c < shape.head_size; ++c) set(slice_o, t, c, mixed[c] / total + (simulated::is_broken("attention") ? 1 : 0));
         lse(t) = static_cast<float>(std::log(total));
     }
 
@@ -101,7 +101,7 @@ public:
     }
 
     void run(const SlicePointers& pointers, void* /*workspace*/, void* stream) const override {
-        simulated::enqueue(static_cast<cudaStream_t>(stream), [slice = slice_, pointers] {
+        simulated::enqueue_kernel(static_cast<cudaStream_t>(stream), [slice = slice_, pointers] {
             for (int64_t group = 0; group < slice.batch * slice.kv_heads; ++group)
                 run_group(slice, pointers, group / slice.kv_heads, group % slice.kv_heads);
         });

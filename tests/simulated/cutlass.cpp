@@ -30,7 +30,7 @@ void add_one(const OuterProducts& products, int group) {
 }  // namespace
 
 void add_outer_products(const OuterProducts& products, void* stream) {
-    simulated::enqueue(static_cast<cudaStream_t>(stream), [products] {
+    simulated::enqueue_kernel(static_cast<cudaStream_t>(stream), [products] {
         for (int group = 0; group < products.count; ++group) add_one(products, group);
     });
 }

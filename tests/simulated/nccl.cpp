@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <fstream>
 #include <random>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -66,6 +67,11 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* made, int count, ncclUniqueId id, int rank) {
+    // NCCL reads NCCL_HOSTID once for each process, and then refuses two ranks on one GPU.
+    static std::set<std::string> joined;
+    if (!joined.insert(id.internal).second) return ncclInvalidUsage;
+    const char* nvls = std::getenv("NCCL_NVLS_ENABLE");
+    if (const char* file = std::getenv("LATHE_SIMULATED_NVLS")) std::ofstream(file) << (nvls != nullptr ? nvls : "unset");
     *made = new ncclComm{std::filesystem::temp_directory_path() / id.internal, rank, std::vector<int>(count),
                          std::vector<int>(count)};
     return rank < count ? ncclSuccess : ncclInvalidUsage;

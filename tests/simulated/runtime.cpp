@@ -66,13 +66,14 @@ struct Gpu {
     int recordings = 0;
     int64_t waits = 0;
     int64_t replays = 0;
+    int64_t launches = 0;
 
     Gpu() = default;
     Gpu(const Gpu&) = delete;
     Gpu& operator=(const Gpu&) = delete;
     ~Gpu() {
         if (const char* file = std::getenv("LATHE_SIMULATED_COUNTS"))
-            std::ofstream(file) << waits << ' ' << replays << '\n';
+            std::ofstream(file) << waits << ' ' << replays << ' ' << launches << '\n';
     }
 
     static size_t footprint(size_t bytes) { return (bytes / page + 2) * page; }
@@ -90,9 +91,21 @@ Gpu gpu;
 
 int architecture() { return static_cast<int>(setting("LATHE_SIMULATED_SM", 90)); }
 
+bool is_broken(const char* part) {
+    static const char* const broken = std::getenv("LATHE_SIMULATED_FAULT");
+    return broken != nullptr && std::strcmp(broken, part) == 0;
+}
+
 void enqueue(cudaStream_t stream, std::function<void()> work) {
     if (stream == nullptr) fault("work was put on the default stream");
     stream->recording ? stream->recording->push_back(std::move(work)) : stream->queued.push_back(std::move(work));
+}
+
+void enqueue_kernel(cudaStream_t stream, std::function<void()> work) {
+    enqueue(stream, [work = std::move(work)] {
+        ++gpu.launches;
+        work();
+    });
 }
 
 }  // namespace simulated

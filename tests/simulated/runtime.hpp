@@ -5,7 +5,9 @@
 //   LATHE_SIMULATED_SM      the architecture (default 90)
 //   LATHE_SIMULATED_CARDS   how many GPUs it reports
 //   LATHE_SIMULATED_MEMORY  free bytes
-//   LATHE_SIMULATED_COUNTS  a file that receives the counts of waits and replays at exit
+//   LATHE_SIMULATED_COUNTS  a file that receives the counts of waits, replays and kernel launches at exit
+//   LATHE_SIMULATED_FAULT   what is broken: "attention", "fp8" matmuls, or the "shuffle" of Lathe's own kernels
+//   LATHE_SIMULATED_NVLS    a file that receives what NCCL finds in NCCL_NVLS_ENABLE
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -20,16 +22,22 @@ struct Position {
     uint3 thread;
     uint3 block;
     uint3 block_size;
+    uint3 grid_size;
 };
 
 extern Position position;
 
 int architecture();
+bool is_broken(const char* part);
 void enqueue(cudaStream_t stream, std::function<void()> work);
+// The same, counted as a launch.
+void enqueue_kernel(cudaStream_t stream, std::function<void()> work);
 
 // Runs `thread` once for each thread of each block, as fibers that switch at barriers and shuffles.
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread);
 void barrier();
+// Shared memory does not outlast it, since the blocks take turns in the same.
+void grid_barrier();
 float shuffle_xor(float value, unsigned distance);
 
 [[noreturn]] void fault(const char* what);

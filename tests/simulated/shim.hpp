@@ -16,6 +16,7 @@
 #define threadIdx simulated::position.thread
 #define blockIdx simulated::position.block
 #define blockDim simulated::position.block_size
+#define gridDim simulated::position.grid_size
 
 inline void __syncthreads() { simulated::barrier(); }
 
@@ -34,9 +35,18 @@ template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, cudaStream_t stream,
             Arguments... arguments) {
     static_assert((sizeof(Parameters) + ...) <= 4096, "a kernel's parameters are limited to 4 KB");
-    enqueue(stream, [=] { run_grid(blocks, threads, [&] { kernel(arguments...); }); });
+    enqueue_kernel(stream, [=] { run_grid(blocks, threads, [&] { kernel(arguments...); }); });
+}
+
+// So few blocks are resident that some take several items.
+template <class... Parameters>
+void launch_together(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t stream,
+                     Parameters... arguments) {
+    simulated::launch(kernel, blocks < 3 ? static_cast<unsigned>(blocks) : 3, threads, stream, arguments...);
 }
 
 }  // namespace simulated
 
 #define LATHE_CUDA_LAUNCH simulated::launch
+#define LATHE_CUDA_LAUNCH_TOGETHER simulated::launch_together
+#define LATHE_CUDA_GRID_BARRIER simulated::grid_barrier

@@ -2,6 +2,7 @@
 #include <boost/context/fiber.hpp>
 #include <boost/context/pooled_fixedsize_stack.hpp>
 #include <cstdio>
+#include <memory>
 #include <vector>
 
 #include "runtime.hpp"
@@ -38,22 +39,26 @@ public:
         for (Meeting& warp : warps_) warp.expected = warp_size;
     }
 
-    void run() {
+    // Until it has ended, or all of its threads wait at the grid's barrier. Returns whether it has ended.
+    bool run() {
         static context::pooled_fixedsize_stack stacks(size_t{128} << 10U);
-        std::vector<context::fiber> waiting;
+        grid_.arrived = 0;
+        ++grid_.round;
         while (started_ < threads_) {
             context::fiber worker(std::allocator_arg, stacks,
                                   [this](context::fiber&& scheduler) { return work(std::move(scheduler)); });
-            if (context::fiber paused = std::move(worker).resume()) waiting.push_back(std::move(paused));
+            if (context::fiber paused = std::move(worker).resume()) waiting_.push_back(std::move(paused));
         }
-        while (!waiting.empty()) {
+        while (!waiting_.empty() && grid_.arrived < threads_) {
             const unsigned before = events_;
-            for (context::fiber& each : waiting) each = std::move(each).resume();
-            std::erase_if(waiting, [](const context::fiber& each) { return !each; });
+            for (context::fiber& each : waiting_) each = std::move(each).resume();
+            std::erase_if(waiting_, [](const context::fiber& each) { return !each; });
             if (events_ == before) fault("threads wait for each other at different barriers or shuffles");
         }
+        return waiting_.empty();
     }
 
+    void grid_barrier() { meet(grid_); }
     void barrier() { meet(block_); }
 
     // Two sets of slots, since a lane may reach its next shuffle before the others have read this one's.
@@ -98,7 +103,9 @@ private:
     unsigned started_ = 0;
     unsigned events_ = 0;
     context::fiber* scheduler_ = nullptr;
+    std::vector<context::fiber> waiting_;
     Meeting block_;
+    Meeting grid_{.expected = most_threads + 1};  // only `run` opens it
     std::array<Meeting, most_threads / warp_size> warps_;
     std::array<std::array<float, most_threads>, 2> slots_{};
 };
@@ -110,18 +117,30 @@ Block* running = nullptr;
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& thread) {
     if (blocks == 0 || threads == 0 || threads > most_threads) fault("an impossible launch");
     position.block_size = {threads, 1, 1};
+    position.grid_size = {blocks, 1, 1};
+    std::vector<std::pair<unsigned, std::unique_ptr<Block>>> paused;
+    const auto run = [](unsigned index, Block& block) {
+        position.block.x = index;
+        running = &block;
+        return block.run();
+    };
     // Last to first: a GPU promises no order.
     for (unsigned index = blocks; index-- > 0;) {
-        position.block.x = index;
-        Block block(threads, index % 2 == 1, thread);
-        running = &block;
-        block.run();
-        running = nullptr;
+        auto block = std::make_unique<Block>(threads, index % 2 == 1, thread);
+        if (!run(index, *block)) paused.emplace_back(index, std::move(block));
     }
+    while (!paused.empty()) {
+        if (paused.size() != blocks) fault("some blocks have ended while others wait at the grid's barrier");
+        std::erase_if(paused, [&](const auto& each) { return run(each.first, *each.second); });
+    }
+    running = nullptr;
 }
 
+void grid_barrier() { running->grid_barrier(); }
 void barrier() { running->barrier(); }
-float shuffle_xor(float value, unsigned distance) { return running->shuffle_xor(value, distance); }
+float shuffle_xor(float value, unsigned distance) {
+    return running->shuffle_xor(value, distance == 1 && is_broken("shuffle") ? 0 : distance);
+}
 
 void fault(const char* what) {
     std::fprintf(stderr, "simulated device: %s\n", what);

@@ -38,6 +38,20 @@ struct Packed {
         for (float** statistic : {&lse, &mean_pull})
             *statistic = static_cast<float*>(take(inputs[q_input].matrices * inputs[q_input].rows * 4));
     }
+
+    // Tells the compiler that the heads are bf16 and take `steps` units, so that it needs no arithmetic for their
+    // addresses. 0 tells it nothing.
+    template <int steps>
+    __device__ Packed knowing() const {
+        Packed known = *this;
+        if constexpr (steps > 0) {
+            LATHE_UNROLL
+            for (Fragments& each : known.inputs) each.steps = steps, each.terms = 1;
+            LATHE_UNROLL
+            for (Fragments& each : known.directions) each.steps = steps, each.terms = 1;
+        }
+        return known;
+    }
 };
 
 // The 16 rows of q, k or v that a warp owns.
@@ -46,12 +60,21 @@ struct Rows {
     static constexpr bool queries = input == q_input;
     const Packed& packed;
     int64_t matrix, top, sample;
+    Mask::Keys met[2];  // the other side's tokens that each of the lane's two rows meets
 
     __device__ explicit Rows(const Packed& packed) : packed(packed) {
         const int64_t row = (int64_t{blockIdx.x} * attention_threads + threadIdx.x) / cuda::warp_size * tile_rows;
         matrix = row / packed.inputs[input].rows;
         top = row % packed.inputs[input].rows;
         sample = matrix / (queries ? packed.shape.heads : packed.shape.kv_heads);
+        // A key is seen by the queries that it would itself see, were time reversed.
+        Mask mask = packed.shape.mask(packed.documents);
+        mask.causal = mask.causal && queries;
+        LATHE_UNROLL
+        for (int half = 0; half < 2; ++half) {
+            met[half] = token(half) < packed.shape.length ? mask.keys(sample, token(half)) : Mask::Keys{};
+            if (!queries && packed.shape.causal) met[half].first = static_cast<int32_t>(token(half));
+        }
     }
 
     __device__ int64_t token(int half) const { return top + row_in_tile(half); }
@@ -73,9 +96,7 @@ struct Rows {
     }
 
     __device__ bool meets(int half, int64_t other) const {
-        const int64_t query = queries ? token(half) : other, key = queries ? other : token(half);
-        return query < packed.shape.length && key < packed.shape.length &&
-               packed.shape.mask(packed.documents).sees(sample, query, key);
+        return static_cast<int32_t>(other) >= met[half].first && static_cast<int32_t>(other) < met[half].end;
     }
 
     // q . k or g . v, from whichever side this is.
@@ -91,17 +112,22 @@ struct Rows {
         const int64_t length = packed.inputs[q_input].rows;
         for_tile([&](int unit, int index, int half, int column) {
             const int64_t query = queries ? matrix * length + token(half) : other * length + first + column;
-            const bool met = meets(half, first + column);
-            float& weight = weights.at[unit][index];
-            weight = met ? fast_exp(weight * packed.shape.scale - packed.lse[query]) : 0;
-            if constexpr (input != v_input)
-                pulls.at[unit][index] = met ? weight * (pulls.at[unit][index] - packed.mean_pull[query]) : 0;
+            // The statistics are padded like the rows, so they can be read before the mask is applied.
+            const bool seen = meets(half, first + column);
+            const float weight = fast_exp(weights.at[unit][index] * packed.shape.scale - packed.lse[query]);
+            weights.at[unit][index] = seen ? weight : 0;
+            if constexpr (input != v_input) {
+                const float pull = weight * (pulls.at[unit][index] - packed.mean_pull[query]);
+                pulls.at[unit][index] = seen ? pull : 0;
+            }
         });
     }
 };
 
 // Each query's log-sum-exp and g . o in fp32, whatever the forward pass rounded.
-static __global__ void __launch_bounds__(attention_threads) statistics_kernel(const Packed packed) {
+template <int steps>
+static __global__ void __launch_bounds__(attention_threads) statistics_kernel(const Packed given) {
+    const Packed packed = given.knowing<steps>();
     const Rows<q_input> rows(packed);
     if (rows.top >= packed.shape.length) return;
     constexpr float lowest = -1e30F;
@@ -174,6 +200,10 @@ public:
             Tile weights, pulls;
             rows_.weigh(other, first, weights, pulls);
             for (int probe = 0; probe < count; ++probe) {
+#ifdef __CUDA_ARCH__
+                // The other side's tile is read again for each probe. Kept, it would push the weights out of registers.
+                if (input != v_input) asm volatile("" ::: "memory");
+#endif
                 const auto own = [&](int step, int /*term*/, int half) {
                     return direction(first_probe + probe, step, half);
                 };
@@ -287,9 +317,10 @@ private:
     float step_[2];
 };
 
-template <AttentionInput input>
+template <AttentionInput input, int steps>
 static __global__ void __launch_bounds__(attention_threads, 3)
-    probes_kernel(const Packed packed, Sites sites, int64_t probes, float* result) {
+    probes_kernel(const Packed given, Sites sites, int64_t probes, float* result) {
+    const Packed packed = given.knowing<steps>();
     __shared__ typename Prober<input>::Sums sums;
     const Rows<input> rows(packed);
     if (rows.top >= packed.shape.length) return;
@@ -300,7 +331,8 @@ static __global__ void __launch_bounds__(attention_threads, 3)
     }
 }
 
-inline void attention_kernel(const Call& call) {
+template <int steps>
+void run_attention(const Call& call) {
     Packed packed(call.signature, call.workspace<std::byte>());
     packed.documents = call.in(documents_input).as<int32_t>();
     const auto blocks = [&](int input) {
@@ -308,24 +340,37 @@ inline void attention_kernel(const Call& call) {
     };
     for (const int input : {q_input, k_input, v_input, g_input})
         pack(call, call.in(input), packed.shape.length, call.signature.input(input).dim(2), packed.inputs[input]);
-    cuda::launch(call, statistics_kernel, blocks(q_input), attention_threads, packed);
+    cuda::launch(call, statistics_kernel<steps>, blocks(q_input), attention_threads, packed);
     const auto probe = [&](AttentionInput input, auto kernel) {
         const Array directions = call.in(directions_input + input);
         pack(call, directions, directions.rows, 1, packed.directions[input]);
         cuda::launch(call, kernel, blocks(input), attention_threads, packed, Sites::of_attention(call, input),
                      directions.rows, call.out(input).as<float>());
     };
-    probe(q_input, probes_kernel<q_input>);
-    probe(k_input, probes_kernel<k_input>);
-    probe(v_input, probes_kernel<v_input>);
+    probe(q_input, probes_kernel<q_input, steps>);
+    probe(k_input, probes_kernel<k_input, steps>);
+    probe(v_input, probes_kernel<v_input, steps>);
+}
+
+inline bool is_tuned(const Signature& call) {
+    const Type q = call.input(q_input);
+    return q.dtype == bf16 && (q.columns() == 64 || q.columns() == 128);
+}
+
+inline void attention_kernel(const Call& call) {
+    if (!is_tuned(call.signature)) return run_attention<0>(call);
+    call.in(q_input).columns == 64 ? run_attention<64 / unit_channels>(call) : run_attention<128 / unit_channels>(call);
 }
 
 inline Survey survey_attention(const Signature& call) {
     const Packed packed(call, nullptr);
     const int terms = packed.inputs[q_input].terms;
-    return {packed.bytes,
-            terms == 1 ? "tiled, on bf16 products" : text("tiled, with each value as ", terms, " of bf16"),
-            packed.shape.head_size > largest_head ? text("it takes head sizes up to ", largest_head) : ""};
+    std::string path = terms == 1 ? "tiled, on bf16 products" : text("tiled, with each value as ", terms, " of bf16");
+    if (!is_tuned(call)) path += "; " + generic_kernel_path("the tuned ones take bf16 heads of 64 or 128");
+    return {.workspace = packed.bytes,
+            .path = path,
+            .refusal = packed.shape.head_size > largest_head ? text("it takes head sizes up to ", largest_head) : "",
+            .launches = 11};
 }
 
 }  // namespace lathe::zbp

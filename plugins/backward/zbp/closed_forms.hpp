@@ -43,7 +43,7 @@ LATHE_HOST_DEVICE inline float key_change(Growth growth, float weight, float pul
     const float numerator = pull * (central ? growth.odd : both);
     const float denominator = 1 + weight * (central ? (2 - 2 * weight) * growth.even : both);
 #ifdef __CUDA_ARCH__
-    return __fdividef(numerator, denominator);
+    return numerator * fast_reciprocal(denominator);
 #else
     return numerator / denominator;
 #endif

@@ -121,6 +121,7 @@ template <class Own>
 __device__ Tile multiply(Own own, int own_terms, const Fragments& other, int64_t matrix, int64_t first_row) {
     Tile tile{};
     const Fragment* units = other.from(matrix, first_row) + lane_index();
+    LATHE_UNROLL
     for (int step = 0; step < other.steps; ++step) {
         for (int own_term = 0; own_term < own_terms; ++own_term) {
             const Fragment upper = own(step, own_term, 0), lower = own(step, own_term, 1);

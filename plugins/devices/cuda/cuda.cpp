@@ -78,7 +78,9 @@ public:
                      {"unit", text(card.pciDomainID, ':', card.pciBusID, ':', card.pciDeviceID)},
                      {"cuda_runtime", runtime},
                      {"cuda_driver", driver},
-                     {"free_memory", static_cast<int64_t>(free) - library_reserve}});
+                     {"free_memory", static_cast<int64_t>(free) - library_reserve},
+                     {"collective_memory", nccl_reserve}});
+        if (!survey_) facts.set("opened", true);
         if (survey_) facts.merge({{"units", visible_names(count)}, {"unit_variable", visibility}, {"side_by_side", 4}});
         return facts;
     }
@@ -127,6 +129,8 @@ public:
 private:
     // For the code and handles that cuBLASLt and cuDNN load at their first call.
     static constexpr int64_t library_reserve = int64_t{512} << 20U;
+    // For NCCL's kernels, and the buffers of its channels and of each peer.
+    static constexpr int64_t nccl_reserve = int64_t{1536} << 20U;
 
     bool survey_, assume_;
     int64_t assumed_, index_;

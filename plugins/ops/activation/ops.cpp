@@ -3,6 +3,7 @@
 #include <lathe/layers.hpp>
 
 #include "../by_products.hpp"
+#include "../matmul/grouped.hpp"
 #include "operands.hpp"
 
 namespace lathe::activation {
@@ -14,9 +15,11 @@ bool is_backward(const Found& node) {
     return std::ranges::any_of(names, [&](const std::string& name) { return node.op == name + "_backward"; });
 }
 
+bool is_activation(const Found& node) { return is_backward(node) || std::ranges::count(names, node.op) > 0; }
+
 template <bool gated>
 Types infer(const Signature& call) {
-    const Type x = call.input(x_input);
+    const Type x = call.input(x_input).as(call.attributes.get("dtype", call.input(x_input).dtype));
     require(!gated || x.columns() % 2 == 0, x, " has no halves");
     const Type y = gated ? x.with_columns(x.columns() / 2) : x, result = call.input(dy_input) ? x : y;
     const Type strips{result.dtype, {ceil_div(x.rows(), strip_rows), result.columns()}};
@@ -40,8 +43,7 @@ Tensors compose_gated(const Node& node) {
 
 void fuse_peaks(const Found& bound) {
     auto [source, values] = writer_of(bound.inputs[0]);
-    if ((!is_backward(source) && std::ranges::count(names, source.op) == 0) || values != source.outputs[result_output])
-        return;
+    if (!is_activation(source) || values != source.outputs[result_output]) return;
     source.attributes.set("peaks", true);
     reduce_from(bound, source, peaks_output);
 }
@@ -49,6 +51,7 @@ void fuse_peaks(const Found& bound) {
 void fuse_sums(Found sums) {
     Found source = producer(sums.inputs[0]);
     if (!is_backward(source) || sums.inputs[0] != source.outputs[result_output] || source.outputs[sums_output]) return;
+    if (source.input(tiles_input) && source.input(tiles_input) != sums.input(3)) return;
     source.attributes.set("sums", true);
     source.set_input(tiles_input, sums.input(3));
     sums.attributes.set("strip_rows", strip_rows);
@@ -62,6 +65,38 @@ void spare_result(Found backward) {
         if (forward.op + "_backward" == backward.op &&
             forward.attributes.get("tanh", false) == backward.attributes.get("tanh", false))
             return write_again(forward.outputs[result_output], backward.inputs[dy_input], backward, again_output);
+    }
+}
+
+// Has the activations that read an experts' matmul, if nothing else does, apply its scales and its bias.
+void take_epilogue(Found matmul) {
+    const Tensor result = matmul.outputs[0], tiles = matmul.inputs[lathe::tiles_input], bias = matmul.input(bias_input);
+    const Tensors scales{matmul.inputs[a_scale_input], matmul.inputs[b_scale_input]};
+    Signature blocks;
+    blocks.attributes = matmul.attributes;
+    const std::vector<Found> readers = users(result);
+    const auto can_take = [&](const Found& reader) {
+        const bool same_rows = reader.input(tiles_input) ? reader.input(tiles_input) == tiles : !reader.outputs[sums_output];
+        return same_rows && (reader.inputs[x_input] == result ? reader.input(dy_input) != result : !bias);
+    };
+    if ((!bias && !scales[0] && !scales[1]) || !has_group_scales(blocks) || use_count(result) != readers.size() ||
+        !std::ranges::all_of(readers, is_activation) || !std::ranges::all_of(readers, can_take))
+        return;
+
+    place_at(matmul);
+    matmul.inputs[a_scale_input] = matmul.inputs[b_scale_input] = matmul.inputs[bias_input] = {};
+    // fp16 could not hold a result that is yet to be scaled.
+    const DType dtype = result.dtype() == f16 && is_fp8(matmul.inputs[a_input].dtype()) ? bf16 : result.dtype();
+    const Tensor raw = emit(matmul.op, matmul.inputs, matmul.attributes.merge({{"a_block", Ints()}, {"b_block", Ints()}, {"dtype", dtype}}))[0];
+    for (const Found& stale : readers) {
+        Found reader = node_at(stale.id);
+        const bool is_x = reader.inputs[x_input] == result;
+        reader.attributes.set("dtype", reader.outputs[result_output].dtype());
+        reader.inputs[is_x ? x_input : dy_input] = raw;
+        reader.set_input(tiles_input, tiles);
+        if (is_x) reader.set_input(size_t{tiles_input} + epilogue_bias, bias);
+        for (const size_t i : {0, 1}) reader.set_input(size_t{tiles_input} + (is_x ? x_scales : dy_scales) + i, scales[i]);
+        rebuild(reader);
     }
 }
 
@@ -85,6 +120,18 @@ Tensors experts_case() {
     const Tensors sorted = emit("sort_choices", {random_ids("choices", {150, 1}, 0, 2)}, {{"experts", 3}});
     const Tensor rows = emit("dispatch", {probe("x", {150, 16}), {}, sorted[0], sorted[1]})[0];
     return {swiglu(add_bias(rows, probe("bias", {3, 16}, f32), {sorted[2], sorted[3]}))};
+}
+
+// Between two layers of experts, so that the activation adds the first one's bias.
+Tensors epilogue_case(Tensor (*function)(Tensor), int64_t width) {
+    const Tensors sorted = emit("sort_choices", {random_ids("choices", {150, 1}, 0, 2)}, {{"experts", 3}});
+    const Groups groups{sorted[2], sorted[3]};
+    const auto layer = [&](const char* name, Tensor rows, int64_t out) {
+        return grouped_matmul(rows, probe(name, {3, out, rows.dim(-1)}) * 0.25, groups, {.transpose_b = true});
+    };
+    const Tensor rows = emit("dispatch", {probe("x", {150, 8}), {}, sorted[0], sorted[1]})[0];
+    const Tensor hidden = function(add_bias(layer("up", rows, width), probe("bias", {3, width}, f32), groups));
+    return {emit("combine", {layer("down", hidden, 8), {}, sorted[0], sorted[1]})[0]};
 }
 
 template <bool gated>
@@ -118,6 +165,9 @@ LATHE_PLUGIN(activation<false>("silu", "x * sigmoid(x)", silu),
                           fuse_sums),
              op_cases("gelu/tanh", std::bind_front(
                                        mlp_case, +[](Tensor x) { return gelu(x, true); }, 40, 64)),
+             late_rewrite({"activation_epilogue", "Applies the experts' scales and bias while an activation reads"}, "grouped_matmul", take_epilogue),
+             op_cases_with_fp16("swiglu/epilogue", std::bind_front(epilogue_case, swiglu, 32)),
+             op_cases("gelu/epilogue", std::bind_front(epilogue_case, +[](Tensor x) { return gelu(x); }, 11)),
              op_cases("swiglu/peaks", peaks_case), op_cases("swiglu/experts", experts_case));
 
 }  // namespace

@@ -1,77 +1,32 @@
-// Attention on a GPU: whether cuDNN takes a shape, and the slices in which it runs under a capped workspace.
-#include <lathe/kernel/call.hpp>
+// Attention on a GPU, through cuDNN.
 #include <map>
 
-#include "library.hpp"
+#include "slices.hpp"
 
 namespace lathe {
 namespace {
 
-constexpr int64_t workspace_cap = int64_t{1} << 30U;
-constexpr int64_t workspace_slack = int64_t{16} << 20U;
-
-// From cuDNN's support table. It holds for both passes, so that evaluation takes the path that training does.
-std::string refusal(const AttentionSlice& slice, int64_t architecture) {
-    const AttentionShape& shape = slice.whole;
-    if (architecture < 80) return "cuDNN's attention needs sm_80";
-    if (!is_half(shape.dtype)) return "cuDNN's attention takes no fp32 or tf32";
-    if (shape.head_size % 8 != 0) return "cuDNN's attention needs a head size that is a multiple of 8";
-    const int64_t largest = architecture == 90 ? 256 : 128;
-    if (shape.head_size > largest) return text("cuDNN's attention takes head sizes up to ", largest, " on this card");
-    if (shape.length == 1) return "cuDNN's attention takes no length 1";
-    if (slice.is_biased() && shape.length % 8 != 0)
-        return "cuDNN's attention needs a multiple of 8 tokens for this mask";
-    return {};
-}
-
-// The deterministic backward pass keeps each head's scores in bf16; the other one keeps dq in fp32.
-int64_t estimated_workspace(const AttentionSlice& slice) {
-    if (!slice.backward) return workspace_slack;
-    const AttentionShape& shape = slice.whole;
-    const int64_t length = round_up(shape.length, 128);
-    const int64_t per_row = std::max(slice.deterministic ? 2 * length : 0, 4 * shape.head_size) +
-                            (shape.group() > 1 ? 8 * shape.head_size : 0) + 16;
-    return slice.batch * slice.kv_heads * shape.group() * length * per_row + workspace_slack;
-}
-
-// To the next smaller slice that divides the whole: first fewer samples, then fewer heads.
-bool shrink(AttentionSlice& slice) {
-    const bool by_batch = slice.batch > 1;
-    int64_t& size = by_batch ? slice.batch : slice.kv_heads;
-    if (size == 1) return false;
-    do --size;
-    while ((by_batch ? slice.whole.batch : slice.whole.kv_heads) % size != 0);
-    return true;
-}
-
-AttentionSlice first_slice(const Signature& call) {
-    const AttentionShape shape = AttentionShape::of(call);
-    AttentionSlice slice{shape, shape.batch, shape.kv_heads, bool(call.input(do_input)),
-                         call.settings.get<bool>("deterministic")};
-    while (estimated_workspace(slice) + slice.bias_bytes() > workspace_cap && shrink(slice)) {
-    }
-    return slice;
-}
-
 Survey survey_attention(const Signature& call) {
     if (call.get<double>("dropout") > 0) return {.refusal = "cuDNN's dropout would not make Lathe's draws"};
     const AttentionSlice slice = first_slice(call);
-    return {estimated_workspace(slice) + slice.bias_bytes(),
-            slice.is_biased() ? "cuDNN, with the mask as a bias" : "cuDNN",
-            refusal(slice, call.settings.get<int64_t>("architecture"))};
+    const int64_t sample_slices = slice.whole.batch / slice.batch;
+    return {.workspace = estimated_workspace(slice) + slice.bias_bytes(),
+            .path = slice.is_biased() ? "cuDNN, with the mask as a bias" : "cuDNN",
+            .refusal = refusal(slice),
+            .launches = sample_slices * (slice.whole.kv_heads / slice.kv_heads + (slice.is_biased() ? 1 : 0))};
 }
 
-// A plan takes seconds to build, so all layers share it, and start-up goes on meanwhile.
+// A plan takes seconds to build, so it serves every later call of its shape, and start-up goes on meanwhile. The plans
+// are never destroyed, since CUDA may be gone by then; whoever has asked for one waits until its thread has ended.
 std::shared_ptr<PendingPlan> shared_plan(const AttentionSlice& slice) {
-    static std::map<std::string, std::weak_ptr<PendingPlan>> plans;
+    static auto& plans = *new std::map<std::string, PendingPlan>;
     const AttentionShape& shape = slice.whole;
     const Ints key{slice.batch,  slice.kv_heads, slice.backward,     slice.deterministic, shape.length,
                    shape.heads,  shape.kv_heads, shape.head_size,    shape.causal,        shape.dtype,
                    shape.packed, shape.window,   shape.has_documents};
-    std::weak_ptr<PendingPlan>& known = plans[text(join(key), ' ', std::hexfloat, shape.scale)];
-    std::shared_ptr<PendingPlan> plan = known.lock();
-    if (!plan) known = plan = std::make_shared<PendingPlan>(plan_attention(slice));
-    return plan;
+    PendingPlan& plan = plans[text(join(key), ' ', std::hexfloat, shape.scale)];
+    if (!plan.valid()) plan = plan_attention(slice);
+    return {&plan, [](const PendingPlan* pending) { pending->wait(); }};
 }
 
 void run_slices(const Call& call, const AttentionSlice& slice, const AttentionPlan& plan) {

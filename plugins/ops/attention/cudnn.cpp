@@ -31,18 +31,18 @@ std::shared_ptr<cudnnContext> make_handle() {
 
 class CudnnPlan : public AttentionPlan {
 public:
-    explicit CudnnPlan(const AttentionSlice& slice) : slice_(slice) {
-        graph_.set_io_data_type(slice.whole.dtype == f16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
-            .set_intermediate_data_type(fe::DataType_t::FLOAT)
-            .set_compute_data_type(fe::DataType_t::FLOAT);
-        slice.backward ? describe_backward() : describe_forward();
-        fe::error_t built = graph_.build(handle_.get(), {fe::HeurMode_t::A});
-        if (built.is_bad()) {
-            throw Error(text("cuDNN has no attention for this shape on this card (", built.get_message(), "); set ",
-                             slice.backward && slice.deterministic ? "train.deterministic = false or " : "",
-                             "train.fuse = false"));
-        }
-        check(graph_.get_workspace_size(workspace_));
+    explicit CudnnPlan(const AttentionSlice& slice) : slice_(slice), handle_(make_handle()) {
+        describe();
+        finish(graph_.build(handle_.get(), {fe::HeurMode_t::A}));
+    }
+
+    // One that cannot run, for a GPU that is only described.
+    CudnnPlan(const AttentionSlice& slice, const std::string& properties) : slice_(slice) {
+        const auto gpu = std::make_shared<fe::DeviceProperties>();
+        check(gpu->deserialize({properties.begin(), properties.end()}));
+        graph_.set_sm_version(static_cast<int32_t>(slice.architecture)).set_device_properties(gpu);
+        describe();
+        finish(graph_.build({fe::HeurMode_t::A}));
     }
 
     int64_t workspace() const override { return workspace_; }
@@ -57,6 +57,22 @@ public:
 
 private:
     using Attributes = fe::graph::Tensor_attributes;
+
+    void describe() {
+        graph_.set_io_data_type(slice_.whole.dtype == f16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
+            .set_intermediate_data_type(fe::DataType_t::FLOAT)
+            .set_compute_data_type(fe::DataType_t::FLOAT);
+        slice_.backward ? describe_backward() : describe_forward();
+    }
+
+    void finish(fe::error_t built) {
+        if (built.is_bad()) {
+            throw Error(text("cuDNN has no attention for this shape on this card (", built.get_message(), "); set ",
+                             slice_.backward && slice_.deterministic ? "train.deterministic = false or " : "",
+                             "train.fuse = false"));
+        }
+        check(graph_.get_workspace_size(workspace_));
+    }
 
     // cuDNN orders the axes as batch, heads, time, head size; ours lie as batch, time, heads, head size.
     Attributes& lay_out(Attributes& tensor, SliceTensor id) const {
@@ -112,7 +128,7 @@ private:
     }
 
     AttentionSlice slice_;
-    std::shared_ptr<cudnnContext> handle_ = make_handle();
+    std::shared_ptr<cudnnContext> handle_;
     fe::graph::Graph graph_;
     int64_t workspace_ = 0;
 };
@@ -126,6 +142,10 @@ PendingPlan plan_attention(const AttentionSlice& slice) {
         cuda::check(cudaSetDevice(device), "choosing a GPU");
         return std::make_shared<CudnnPlan>(slice);
     });
+}
+
+int64_t workspace_of_plan(const AttentionSlice& slice, const std::string& properties) {
+    return CudnnPlan(slice, properties).workspace();
 }
 
 }  // namespace lathe

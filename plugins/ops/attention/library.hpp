@@ -1,4 +1,4 @@
-// The thin interface to cuDNN's fused attention. Everything that can be decided without cuDNN is in cuda.cpp.
+// The thin interface to cuDNN's fused attention. Everything that can be decided without cuDNN is in slices.hpp.
 #pragma once
 
 #include <array>
@@ -18,6 +18,7 @@ struct AttentionSlice {
     int64_t kv_heads;
     bool backward;
     bool deterministic;
+    int64_t architecture;
 
     // cuDNN knows a causal window. Any other mask is added to its scores, as [batch, 1, time, time].
     bool is_biased() const { return whole.has_documents || (whole.window > 0 && !whole.causal); }
@@ -58,5 +59,8 @@ using PendingPlan = std::shared_future<std::shared_ptr<AttentionPlan>>;
 
 // Builds it on a thread of its own.
 PendingPlan plan_attention(const AttentionSlice& slice);
+
+// Builds it for a GPU that need not be there, and returns its workspace. `properties` is cuDNN's JSON of that GPU.
+int64_t workspace_of_plan(const AttentionSlice& slice, const std::string& properties);
 
 }  // namespace lathe

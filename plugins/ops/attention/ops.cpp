@@ -125,6 +125,16 @@ Tensors masked_case(int64_t length, bool causal, int64_t window, int64_t spacing
     return {attention(q, k, v, {.causal = causal, .window = window, .documents = numbers})};
 }
 
+// Every score is near -110, and the length is 64 modulo 128. cuDNN's backward pass for sm_90 gives NaN for that.
+Tensors low_scores_case() {
+    const Shape shape{1, 64, 1, 32};
+    // One channel sets the level of the scores, and the others tell the keys apart.
+    const auto with_level = [&](const char* name, double level) {
+        return concat({cast(fill({1, 64, 1, 1}, level), compute_dtype()), probe(name, {1, 64, 1, 31})}, 3);
+    };
+    return {attention(with_level("q", 32), with_level("k", -20), probe("v", shape), {.causal = false})};
+}
+
 // The second one's q, k and v are wanted as they were, so it cannot turn them in place.
 Tensors packed_case(int64_t heads, int64_t kv_heads, int64_t head_size) {
     const Rope turn(21, head_size);
@@ -165,6 +175,7 @@ LATHE_PLUGIN(
     op_cases("attention/documents_and_window", [] { return masked_case(136, true, 20, 25); }),
     op_cases("attention/both_ways", [] { return masked_case(104, false, 41, 50); }),
     op_cases("attention/band", [] { return masked_case(72, false, 5, 0); }),
+    op_case({"attention/low_scores", low_scores_case, "bf16"}),
     op_cases("attention/odd_head", [] { return attention_case(9, 3, 3, 6, true); }),
     op_case({"attention/causal.tf32", [] { return attention_case(16, 2, 2, 16, true); }, "tf32"}));
 

@@ -1,4 +1,4 @@
-#include <lathe/kernel.hpp>
+#include <lathe/kernel/variants.hpp>
 
 #include "operands.hpp"
 
@@ -47,7 +47,7 @@ void sort_choices_kernel(const Call& call) {
 }
 
 Survey chunk_counts(const Signature& call) {
-    return {.workspace = 4 * ceil_div(call.input(0).size(), chunk) * call.get<int64_t>("experts")};
+    return {.workspace = 4 * ceil_div(call.input(0).size(), chunk) * call.get<int64_t>("experts"), .launches = 5};
 }
 
 void dispatch_kernel(const Call& call) {
@@ -62,8 +62,14 @@ void dispatch_kernel(const Call& call) {
     });
 }
 
-void combine_kernel(const Call& call) {
-    const Array x = call.in(moved_input), gates = call.in(gates_input), places = call.in(places_input), y = call.out(0);
+struct Combine {
+    using Tuned = Variants<Variant<In<any_half>, Out<any_half>>, Variant<In<any_half>, Out<f32>>>;
+
+template <class V>
+static void launch(const Call& call) {
+    const auto x = input<V, moved_input>(call);
+    const auto y = output<V, 0>(call);
+    const Array gates = call.in(gates_input), places = call.in(places_input);
     for_row_packs(call, y.rows, y.columns, [=] LATHE_DEVICE(int64_t token, int64_t column, int count) {
         Pack<> total = splat(0);
         for (int64_t choice = token * places.columns; choice < (token + 1) * places.columns; ++choice) {
@@ -74,9 +80,16 @@ void combine_kernel(const Call& call) {
         store(y, token * y.columns + column, count, total);
     });
 }
+};
 
-void gate_gradient_kernel(const Call& call) {
-    const Array dy = call.in(0), x = call.in(1), places = call.in(2), dgates = call.out(0);
+struct GateGradient {
+    using Tuned = Variants<Variant<In<f32, any_half>, Out<>>, Variant<In<any_half, any_half>, Out<>>>;
+
+template <class V>
+static void launch(const Call& call) {
+    const auto dy = input<V, 0>(call);
+    const auto x = input<V, 1>(call);
+    const Array places = call.in(2), dgates = call.out(0);
     for_teams(call, places.size(), x.columns, [=] LATHE_DEVICE(const Team& team, int64_t choice) {
         const int32_t row = places.as<int32_t>()[choice];
         Pack<> products = splat(0);
@@ -88,9 +101,10 @@ void gate_gradient_kernel(const Call& call) {
         if (team.rank == 0) dgates.as<float>()[choice] = total;
     });
 }
+};
 
 LATHE_PLUGIN(kernel({"sort_choices", sort_choices_kernel, chunk_counts}), kernel({"dispatch", dispatch_kernel}),
-             kernel({"combine", combine_kernel}), kernel({"gate_gradient", gate_gradient_kernel}));
+             tuned_kernel<Combine>("combine"), tuned_kernel<GateGradient>("gate_gradient"));
 
 }  // namespace
 }  // namespace lathe

@@ -6,9 +6,11 @@
 
 namespace lathe {
 
-// With the attribute "swiglu", `rescale` casts that function of its input, or with dy the function's gradient.
-enum RescaleInput { values_input, scales_input, dy_input };
-enum RescaleOutput { rows_output, columns_output, peaks_output };
+// With the attribute "swiglu", `rescale` casts that function of its input, or with dy the function's gradient, after
+// rounding it to the dtype that the attribute names. It may then also take an EpilogueInput, and give SwiGLU's sums.
+enum RescaleInput { values_input, scales_input, dy_input, first_epilogue_input };
+enum RescaleOutput { rows_output, columns_output, peaks_output, sums_output };
+inline constexpr int summed_rows = 32;
 
 // `rescale` finds a peak for each square of this side.
 inline constexpr int peak_side = group_tile;
@@ -21,6 +23,7 @@ inline Type rescaled_type(const Signature& call) {
 struct Blocks {
     int64_t matrices, rows, columns;  // the last two of each matrix
     int64_t block_rows, block_columns;
+    int64_t down, across;  // the blocks of each matrix
 
     explicit Blocks(const Signature& call) {
         const Type x = rescaled_type(call);
@@ -32,10 +35,9 @@ struct Blocks {
         block_columns = block.empty() || block[1] == 0 ? columns : block[1];
         require(block_columns == 1 || block_columns == columns || block_columns % 32 == 0, "a block cannot be ",
                 block_columns, " wide");
+        down = ceil_div(rows, block_rows);
+        across = ceil_div(columns, block_columns);
     }
-
-    int64_t down() const { return ceil_div(rows, block_rows); }
-    int64_t across() const { return ceil_div(columns, block_columns); }
 };
 
 }  // namespace lathe

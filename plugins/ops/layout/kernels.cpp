@@ -1,4 +1,4 @@
-#include <lathe/kernel.hpp>
+#include <lathe/kernel/variants.hpp>
 
 namespace lathe {
 namespace {
@@ -9,6 +9,18 @@ struct Window {
     int64_t entries;
     int64_t first;
 };
+
+// `cis` holds the cosine and the sine of each pair's angle, and `turn` is its sign.
+LATHE_DEVICE Pack<> rotated(const Pack<>& x, const Pack<>& cis, float turn) {
+    Pack<> values;
+    LATHE_LANES
+    for (int pair = 0; pair < lanes / 2; ++pair) {
+        const int i = 2 * pair;
+        values[i] = x[i] * cis[i] - x[i + 1] * (turn * cis[i + 1]);
+        values[i + 1] = x[i] * (turn * cis[i + 1]) + x[i + 1] * cis[i];
+    }
+    return values;
+}
 
 // Copies a part, [outer, count, inner], between windows. With `turn` set, inner is a head and outer counts tokens.
 void move_part(const Call& call, const Type& part, int64_t axis, Window from, Window to, Array table, float turn) {
@@ -23,13 +35,7 @@ void move_part(const Call& call, const Type& part, int64_t axis, Window from, Wi
                 channel + lanes <= inner
                     ? load(table, row % length * inner + channel, lanes)
                     : make_pack([&](int i) { return angles[(channel + i) % static_cast<uint32_t>(inner)]; });
-            const Pack<> x = values;
-            LATHE_LANES
-            for (int pair = 0; pair < lanes / 2; ++pair) {
-                const int i = 2 * pair;
-                values[i] = x[i] * cis[i] - x[i + 1] * (turn * cis[i + 1]);
-                values[i + 1] = x[i] * (turn * cis[i + 1]) + x[i + 1] * cis[i];
-            }
+            values = rotated(values, cis, turn);
         }
         store(to.array, (row * to.entries + to.first) * inner + column, width, values);
     });
@@ -52,16 +58,46 @@ void move_parts(const Call& call) {
     }
 }
 
-// With the attribute "heads", only so many of the first are turned.
-void rope_kernel(const Call& call) {
-    const Array x = call.in(0), y = call.out(0);
-    Type part = call.signature.inputs[0];
-    const int64_t all = part.dim(2), turned = call.signature.attributes.get("heads", all);
-    part.shape[2] = turned;
-    move_part(call, part, 2, {x, all, 0}, {y, all, 0}, call.in(1), call.get<bool>("inverse") ? -1 : 1);
-    part.shape[2] = all - turned;
-    if (turned < all && x.data != y.data) move_part(call, part, 2, {x, all, turned}, {y, all, turned}, {}, 0);
+// Rotates the first `heads` of each token. A thread takes a pack of two heads, which share their angles.
+template <class V>
+void rotate_head_pairs(const Call& call, int64_t heads, float turn) {
+    const auto x = input<V, 0>(call);
+    const auto table = input<V, 1>(call);
+    const auto y = output<V, 0>(call);
+    const Type& type = call.signature.inputs[0];
+    const auto length = static_cast<uint32_t>(type.dim(1)), size = static_cast<uint32_t>(type.dim(3));
+    const int64_t token_width = type.dim(2) * size, pairs = ceil_div(heads, 2);
+    for_row_packs(call, type.dim(0) * length, pairs * size, [=] LATHE_DEVICE(int64_t token, int64_t column, int count) {
+        const int64_t at = token * token_width + column, other = at + pairs * size;
+        const bool paired = column + pairs * size < heads * size;
+        const Pack<> first = load(x, at, count), second = load(x, paired ? other : at, count);
+        const Pack<> cis =
+            load(table, static_cast<uint32_t>(token) % length * size + static_cast<uint32_t>(column) % size, count);
+        store(y, at, count, rotated(first, cis, turn));
+        if (paired) store(y, other, count, rotated(second, cis, turn));
+    });
 }
+
+// With the attribute "heads", only so many of the first are turned.
+struct Rope {
+    using Tuned = Variants<Variant<In<any_half, f32>, Out<any_half>>>;
+
+    template <class V>
+    static void launch(const Call& call) {
+        const Array x = call.in(0), y = call.out(0);
+        Type part = call.signature.inputs[0];
+        const int64_t all = part.dim(2), turned = call.signature.attributes.get("heads", all);
+        const float turn = call.get<bool>("inverse") ? -1 : 1;
+        part.shape[2] = turned;
+        if constexpr (V::tuned) {
+            rotate_head_pairs<V>(call, turned, turn);
+        } else {
+            move_part(call, part, 2, {x, all, 0}, {y, all, 0}, call.in(1), turn);
+        }
+        part.shape[2] = all - turned;
+        if (turned < all && x.data != y.data) move_part(call, part, 2, {x, all, turned}, {y, all, turned}, {}, 0);
+    }
+};
 
 void rope_table_kernel(const Call& call) {
     const Array table = call.out(0);
@@ -88,7 +124,11 @@ void transpose_kernel(const Call& call) {
     });
 }
 
-LATHE_PLUGIN(kernel({"split", move_parts<true>}), kernel({"concat", move_parts<false>}), kernel({"rope", rope_kernel}),
+Survey one_for_each_part(const Signature& call) {
+    return {.launches = std::max(std::ssize(call.outputs), std::ssize(call.inputs) - 1)};
+}
+
+LATHE_PLUGIN(kernel({"split", move_parts<true>, one_for_each_part}), kernel({"concat", move_parts<false>, one_for_each_part}), tuned_kernel<Rope>("rope"),
              kernel({"rope_table", rope_table_kernel}), kernel({"transpose", transpose_kernel}));
 
 }  // namespace

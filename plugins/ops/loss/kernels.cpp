@@ -1,11 +1,17 @@
-#include <lathe/kernel.hpp>
+#include <lathe/kernel/variants.hpp>
+
+#ifdef LATHE_CUDA
+#include "held_row.hpp"
+#endif
 
 namespace lathe {
 namespace {
 
-void cross_entropy_kernel(const Call& call) {
-    const Array logits = call.in(0), targets = call.in(1), dlosses = call.in(2);
-    const Array losses = call.out(0), hits = call.out(1), dlogits = call.out(2);
+template <class V>
+void in_three_passes(const Call& call) {
+    const auto logits = input<V, 0>(call);
+    const auto dlogits = output<V, 2>(call);
+    const Array targets = call.in(1), dlosses = call.in(2), losses = call.out(0), hits = call.out(1);
     for_teams(call, logits.rows, logits.columns, [=] LATHE_DEVICE(const Team& team, int64_t row) {
         const int64_t start = row * logits.columns, target = targets.as<int32_t>()[row];
         // Read before the team's first reduction, after which the gradient may overwrite it.
@@ -50,15 +56,36 @@ void cross_entropy_kernel(const Call& call) {
     });
 }
 
-Survey survey_rows([[maybe_unused]] const Signature& call) {
-#ifdef LATHE_CUDA
-    if (call.input(0).columns() % lanes != 0)
-        return {.path = "slowly, on rows that are not aligned; round model.vocab up to a multiple of 64"};
-#endif
-    return {};
-}
+struct CrossEntropy {
+    template <DType logits>
+    using Of = Variant<In<logits>, Out<any_dtype, any_dtype, if_present(logits)>>;
+    using Tuned = Variants<Of<any_half>, Of<ragged(any_half)>>;
 
-LATHE_PLUGIN(kernel({"cross_entropy", cross_entropy_kernel, survey_rows}));
+#ifdef LATHE_CUDA
+    static Survey survey(const Signature& call) {
+        if (call.input(0).columns() % lanes == 0) return {};
+        return {.path = "in three passes, on rows that are not aligned; round a large model.vocab up to a multiple of 64"};
+    }
+#endif
+
+    template <class V>
+    static void launch(const Call& call) {
+#ifdef LATHE_CUDA
+        using Logits = InputOf<V, 0>;
+        if constexpr (std::is_same_v<Logits, Fixed<bf16>> || std::is_same_v<Logits, Fixed<f16>>) {
+            const Array logits = call.in(0);
+            cuda::launch(call, held_row::cross_entropy_kernel<Logits::known>, logits.rows,
+                         cuda::team_threads(logits.columns / held_row::in_registers), logits, call.in(1), call.in(2),
+                         call.out(0), call.out(1), call.out(2));
+        } else
+#endif
+        {
+            in_three_passes<V>(call);
+        }
+    }
+};
+
+LATHE_PLUGIN(tuned_kernel<CrossEntropy>("cross_entropy"));
 
 }  // namespace
 }  // namespace lathe

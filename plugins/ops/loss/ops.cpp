@@ -89,9 +89,9 @@ Tensors scores_of(Tensor logits) {
 }
 
 // Coarse values, so that every device sees the same ties.
-Tensors hits_case() {
-    const Tensor logits = cast(cast(normal("logits", {200, 3}), f8_e5m2), compute_dtype());
-    return {cross_entropy(logits, random_ids("targets", {200}, -1, 3)).hits};
+Tensors hits_case(int64_t classes) {
+    const Tensor logits = cast(cast(normal("logits", {200, classes}), f8_e5m2), compute_dtype());
+    return {cross_entropy(logits, random_ids("targets", {200}, -1, classes)).hits};
 }
 
 LATHE_PLUGIN(op({.name = "cross_entropy",
@@ -110,7 +110,13 @@ LATHE_PLUGIN(op({.name = "cross_entropy",
                       [] {
                           return scores_of(probe("logits", {3, 5003}));
                       }),
-             op_cases("cross_entropy/hits", hits_case), op_cases("cross_entropy/head_in_chunks", [] {
+             // On a GPU these rows fill the registers and the shared memory, and some logits are read again.
+             op_cases_with_fp16("cross_entropy/vocabulary",
+                                [] {
+                                    return scores_of(probe("logits", {2, 57'352}));
+                                }),
+             op_cases("cross_entropy/hits", [] { return hits_case(3); }),
+             op_cases("cross_entropy/aligned_hits", [] { return hits_case(16); }), op_cases("cross_entropy/head_in_chunks", [] {
                  return scores_of(Linear({"head"}, 8, 48, 0.5)(probe("x", {3, 50, 8})));
              }));
 

@@ -137,18 +137,22 @@ std::vector<cublasLtMatmulHeuristicResult_t> Product::candidates(int wanted) con
     }
     std::vector<cublasLtMatmulHeuristicResult_t> found(wanted);
     int count = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(handle(), description_.get(), b_.get(), a_.get(), y_.get(), y_.get(),
-                                         preference, wanted, found.data(), &count),
-          "choosing an algorithm");
-    if (count == 0)
-        throw Error(text("cuBLASLt has no algorithm for ", shape_.a.rows, " x ", shape_.a.columns, " by ",
-                         shape_.b.rows, " x ", shape_.b.columns));
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle(), description_.get(), b_.get(), a_.get(), y_.get(), y_.get(),
+                                         preference, wanted, found.data(), &count);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+    check(status, "choosing an algorithm");
     found.resize(count);
     return found;
 }
 
+bool Product::has_algorithm() const { return !candidates(1).empty(); }
+
 cublasLtMatmulAlgo_t Product::choose(ProductOperands operands, void* workspace, void* stream) const {
     const auto found = candidates(autotune_ ? autotune_candidates : 1);
+    if (found.empty()) {
+        throw Error(text("cuBLASLt has no algorithm for ", shape_.a.rows, " x ", shape_.a.columns, " by ",
+                         shape_.b.rows, " x ", shape_.b.columns));
+    }
     if (found.size() == 1) return found[0].algo;
     // Trials must not add to the addend.
     std::shared_ptr<void> aside;

@@ -40,6 +40,8 @@ class Product {
 public:
     Product(const ProductShape& shape, const Signature& call);
 
+    bool has_algorithm() const;
+
     // The algorithm is chosen at the first launch, which is never recorded, because it can depend on the scales.
     void operator()(const ProductOperands& operands, void* workspace, void* stream);
 

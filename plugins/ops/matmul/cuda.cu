@@ -58,6 +58,7 @@ int64_t scale_bytes(const StoredMatrix& matrix) {
 Survey survey_matmul(const Signature& call) {
     const ProductShape shape = product_shape(call);
     Survey survey{cublaslt_workspace + scale_bytes(shape.a) + scale_bytes(shape.b), cublaslt_path(call)};
+    if (shape.a.scaling != scalar) survey.launches = 3;
     if (is_fp8(shape.a.dtype)) survey.refusal = fp8_refusal(shape, call.settings);
     if (survey.refusal.empty()) survey.refusal = block_refusal(shape, call.settings.get<int64_t>("architecture"));
     return survey;

@@ -1,4 +1,4 @@
-// The one file that includes CUTLASS, which is slow to compile. Its Ampere kernel runs on every later card.
+// CUTLASS's grouped matmul for Ampere, which runs on every later GPU too.
 #include <cutlass/cutlass.h>
 #include <cutlass/gemm/device/gemm_grouped.h>
 #include <cutlass/gemm/kernel/default_gemm_grouped.h>

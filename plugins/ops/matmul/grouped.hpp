@@ -4,6 +4,7 @@
 #include <lathe/groups.hpp>
 #include <lathe/kernel/call.hpp>
 
+#include "../epilogue_operands.hpp"
 #include "shape.hpp"
 
 namespace lathe {
@@ -38,10 +39,6 @@ struct GroupedShape {
 inline bool has_group_scales(const Signature& call) {
     const Ints of_a = block_of(call.attributes, a_input), of_b = block_of(call.attributes, b_input);
     return (of_a.empty() || of_a == Ints{group_tile, 0}) && (of_b.empty() || of_b == Ints{0, 0});
-}
-
-LATHE_HOST_DEVICE inline float group_scale(const Array& scales, int64_t index) {
-    return scales ? scales.as<float>()[scales.size() > 1 ? index : 0] : 1;
 }
 
 }  // namespace lathe

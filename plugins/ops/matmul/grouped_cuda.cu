@@ -24,6 +24,11 @@ ProductShape batch_of_tiles(const Signature& call) {
             true};
 }
 
+bool needs_second_pass(const Signature& call) {
+    return call.input(a_scale_input) || call.input(b_scale_input) || call.input(bias_input) ||
+           raw_dtype(call) != call.outputs[0].dtype;
+}
+
 Survey survey_grouped_matmul(const Signature& call) {
     const ProductShape shape = batch_of_tiles(call);
     Survey survey{cublaslt_workspace + 3 * round_up(shape.batch, 2) * int64_t{sizeof(void*)}, cublaslt_path(call)};
@@ -31,6 +36,11 @@ Survey survey_grouped_matmul(const Signature& call) {
     if (is_fp8(shape.a.dtype))
         survey.refusal =
             has_group_scales(call) ? fp8_refusal(shape, call.settings) : "cuBLASLt's batches take no block scales";
+    // No table says which GPUs have these batches in FP8, so the library is asked once there is a GPU to ask about.
+    if (is_fp8(shape.a.dtype) && survey.refusal.empty() && call.settings.get("opened", false) &&
+        !Product(shape, call).has_algorithm())
+        survey.refusal = "cuBLASLt has no FP8 batches on this GPU";
+    survey.launches = needs_second_pass(call) ? 3 : 2;
     return survey;
 }
 
@@ -51,7 +61,7 @@ ProductOperands list_tiles(const Call& call, const GroupedShape& shape) {
 void scale_and_add_bias(const Call& call, DType dtype) {
     const Array a_scale = call.in(a_scale_input), b_scale = call.in(b_scale_input), bias = call.in(bias_input);
     const Array tiles = call.in(tiles_input), y = call.out(0), raw{y.data, dtype};
-    if (!a_scale && !b_scale && !bias && dtype == y.dtype) return;
+    if (!needs_second_pass(call.signature)) return;
     for_row_packs(call, y.rows, y.columns, [=] LATHE_DEVICE(int64_t row, int64_t column, int count) {
         const GroupTile tile = tiles.as<GroupTile>()[row / group_tile];
         if (row % group_tile >= tile.rows) return;  // zeros, in any type
@@ -75,11 +85,24 @@ bool suits_cutlass(const Signature& call) {
            call.input(b_input).columns() % 8 == 0 && call.settings.get<int64_t>("architecture") >= 80;
 }
 
+bool has_hopper_kernel([[maybe_unused]] const Signature& call) {
+#ifdef LATHE_HOPPER
+    return call.settings.get<int64_t>("architecture") == 90;
+#else
+    return false;
+#endif
+}
+
 Survey survey_grouped_outer(const Signature& call) {
-    if (!suits_cutlass(call))
-        return {.path = "slowly, without tensor cores, which need 16-bit floats and widths that are multiples of 8"};
-    return {call.outputs[0].dim(0) * int64_t{5 * sizeof(void*) + sizeof(OuterSize)},
-            text("CUTLASS in ", precision_name(call.input(a_input).dtype))};
+    const int64_t clearing = call.input(outer_addend_input) ? 0 : 1;
+    if (!suits_cutlass(call)) {
+        return {.path = "slowly, without tensor cores, which need 16-bit floats and widths that are multiples of 8",
+                .launches = clearing + 1};
+    }
+    return {.workspace = hopper_workspace + call.outputs[0].dim(0) * int64_t{5 * sizeof(void*) + sizeof(OuterSize)},
+            .path = text("CUTLASS in ", precision_name(call.input(a_input).dtype), ", with its kernel for ",
+                         has_hopper_kernel(call) ? "Hopper" : "Ampere"),
+            .launches = clearing + 2};
 }
 
 void add_plainly(const Call& call) {
@@ -99,7 +122,7 @@ void add_plainly(const Call& call) {
 void add_with_cutlass(const Call& call) {
     const Array a = call.in(a_input), b = call.in(b_input), spans = call.in(outer_spans_input), y = call.out(0);
     const int64_t count = spans.rows;
-    void** const lists = call.workspace<void*>();
+    void** const lists = call.workspace<void*>() + hopper_workspace / sizeof(void*);
     const OuterProducts products{static_cast<int>(count),
                                  a.dtype == f16,
                                  call.get<float>("factor"),
@@ -121,6 +144,9 @@ void add_with_cutlass(const Call& call) {
         products.m[group] = a.columns;
         products.n[group] = b.columns;
     });
+#ifdef LATHE_HOPPER
+    if (has_hopper_kernel(call.signature)) return add_outer_products_on_hopper(products, call.workspace<void>(), call.stream());
+#endif
     add_outer_products(products, call.stream());
 }
 

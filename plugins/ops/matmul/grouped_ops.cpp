@@ -38,15 +38,19 @@ Tensors experts_case(int64_t in, int64_t out) {
     const Tensors sorted =
         emit("sort_choices", {random_ids("choices", {tokens, 1}, -1, count - 1)}, {{"experts", count}});
     const Groups groups{sorted[2], sorted[3]};
-    const Tensor rows = emit("dispatch", {probe("x", {tokens, in}), {}, sorted[0], sorted[1]})[0];
-    const Tensor weight = probe("w", {count, out, in}, f32);
-    const Tensor y = add_bias(grouped_matmul(rows, cast(weight, compute_dtype()), groups, {.transpose_b = true}),
-                              probe("bias", {count, out}, f32), groups);
+    const auto dispatched = [&](Tensor x) { return emit("dispatch", {x, {}, sorted[0], sorted[1]})[0]; };
     const auto constant = [](const char* name, const Shape& shape) {
         return cast(normal(name, shape), compute_dtype());
     };
-    const Tensor fixed = emit("dispatch", {constant("fixed", {tokens, in}), {}, sorted[0], sorted[1]})[0];
-    return {y, grouped_matmul(fixed, constant("beside", {out, count * in}), groups, {.transpose_b = true})};
+    const Tensor weight = cast(probe("w", {count, out, in}, f32), compute_dtype()), bias = probe("bias", {count, out}, f32);
+    const auto layer = [&](Tensor rows) {
+        return add_bias(grouped_matmul(rows, weight, groups, {.transpose_b = true}), bias, groups);
+    };
+    // As an output, the padding gets a gradient, which must stay out of the weight's and the bias's. The gradient of
+    // the rows is defined only where that of the padding is zero, as it is after `combine`.
+    const Tensor fixed = dispatched(constant("fixed", {tokens, in}));
+    return {layer(fixed), emit("combine", {layer(dispatched(probe("x", {tokens, in}))), {}, sorted[0], sorted[1]})[0],
+            grouped_matmul(fixed, constant("beside", {out, count * in}), groups, {.transpose_b = true})};
 }
 
 LATHE_PLUGIN(op({.name = "grouped_matmul",

@@ -1,6 +1,6 @@
-#include <lathe/kernel.hpp>
-
-#include "operands.hpp"
+// The generic norms, which read a row several times, and the choice between them and the tuned ones.
+#include "../sum_rows.hpp"
+#include "held_rows.hpp"
 
 namespace lathe {
 namespace {
@@ -65,15 +65,18 @@ void norm_kernel(const Call& call) {
     });
 }
 
-void add_strips(const Call& call, Array partial, Array result) {
-    for_teams(call, ceil_div(partial.columns, lanes), partial.rows, [=] LATHE_DEVICE(const Team& team, int64_t pack) {
-        const int count = static_cast<int>(smaller<int64_t>(lanes, partial.columns - pack * lanes));
-        Pack<> total = splat(0);
-        for (int64_t strip = team.rank; strip < partial.rows; strip += team.size) {
-            total = total + load(partial, strip * partial.columns + pack * lanes, count);
-        }
-        total = team.sum(total);
-        if (team.rank == 0) store(result, pack * lanes, count, total);
+// The gain's gradient, and then the bias's if there is one.
+void add_strips(const Call& call, Array gains, Array biases) {
+    const Array dgain = call.out(norm_backward::dgain), dbias = call.out(norm_backward::dbias);
+    const Array gain_addend = call.in(norm_backward::gain_addend), bias_addend = call.in(norm_backward::bias_addend);
+    const int64_t packs = ceil_div(gains.columns, lanes);
+    for_teams(call, dbias ? 2 * packs : packs, 2 * gains.rows, [=] LATHE_DEVICE(const Team& team, int64_t item) {
+        const bool of_bias = item >= packs;
+        const int64_t column = (of_bias ? item - packs : item) * lanes;
+        const int count = static_cast<int>(smaller<int64_t>(lanes, gains.columns - column));
+        const Pack<> total = sum_rows(team, of_bias ? biases : gains, 0, gains.rows, column, count);
+        const Array addend = of_bias ? bias_addend : gain_addend;
+        if (team.rank == 0) store(of_bias ? dbias : dgain, column, count, addend ? total + load(addend, column, count) : total);
     });
 }
 
@@ -81,17 +84,13 @@ void add_strips(const Call& call, Array partial, Array result) {
 int64_t partial_size(const Type& x) { return round_up(ceil_div(x.rows(), strip_rows) * x.columns(), lanes); }
 
 template <bool centred>
-void norm_backward_kernel(const Call& call) {
+void norm_backward_kernel(const Call& call, Array gains, Array biases) {
     const Array x = call.in(norm_backward::x), gain = call.in(norm_backward::gain), dy = call.in(norm_backward::dy);
     const Array inverses = call.in(norm_backward::inverse), addend = call.in(norm_backward::addend),
                 means = call.in(norm_backward::mean);
-    const Array dx = call.out(norm_backward::dx), narrow_dx = call.out(norm_backward::narrow_dx),
-                dbias = call.out(norm_backward::dbias);
+    const Array dx = call.out(norm_backward::dx), narrow_dx = call.out(norm_backward::narrow_dx);
     const Array bias = call.in(norm_backward::bias), again = call.out(norm_backward::again),
                 peaks = call.out(norm_backward::peaks), sums = call.out(norm_backward::sums);
-    const Array gains{call.workspace<float>(), f32, ceil_div(x.rows, strip_rows), x.columns};
-    const Array biases{gains.as<float>() + partial_size(call.signature.input(norm_backward::x)), dbias.dtype,
-                       gains.rows, x.columns};
     for_teams(call, gains.rows, x.columns, [=] LATHE_DEVICE(const Team& team, int64_t strip) {
         const int64_t top = strip * strip_rows;
         const auto width = static_cast<float>(x.columns);
@@ -131,18 +130,64 @@ void norm_backward_kernel(const Call& call) {
         }
         if (peaks) write_peak(team, largest, peaks, strip);
     });
-    add_strips(call, gains, call.out(norm_backward::dgain));
-    if (dbias) add_strips(call, biases, dbias);
 }
 
-Survey partial_sums(const Signature& call) {
-    return {.workspace = partial_size(call.input(norm_backward::x)) * (call.outputs[norm_backward::dbias] ? 8 : 4)};
+std::string width_obstacle(const Signature& call) {
+    const bool fits = call.input(0).columns() <= held_rows::most_columns;
+    return fits ? "" : text("a row of more than ", held_rows::most_columns, " values does not fit its registers");
 }
 
-LATHE_PLUGIN(kernel({"rms_norm", norm_kernel<false>}),
-             kernel({"rms_norm_backward", norm_backward_kernel<false>, partial_sums}),
-             kernel({"layer_norm", norm_kernel<true>}),
-             kernel({"layer_norm_backward", norm_backward_kernel<true>, partial_sums}));
+template <bool centred>
+struct Forward {
+    // The stream and the branch, then the result.
+    template <DType x, DType branch, DType y>
+    using Of = Variant<In<x, f32, branch, if_present(f32)>, Out<y>>;
+    using Tuned = Variants<Of<f32, if_present(any_half), any_half>, Of<f32, if_present(any_half), f32>,
+                           Of<f32, f32, any_half>, Of<f32, f32, f32>, Of<any_half, absent, any_half>,
+                           Of<any_half, absent, f32>>;
+    static std::string obstacle(const Signature& call) { return width_obstacle(call); }
+
+    template <class V>
+    static void launch(const Call& call) {
+        if constexpr (V::tuned) {
+            held_rows::forward<centred, V>(call);
+        } else {
+            norm_kernel<centred>(call);
+        }
+    }
+};
+
+template <bool centred>
+struct Backward {
+    // `again` has dy's dtype. Sums that no one wants would cost registers, so the commonest call has both variants.
+    template <DType x, DType dy, DType sums = if_present(f32)>
+    using Of = Variant<In<x, f32, any_dtype, dy, if_present(f32), any_dtype, if_present(f32)>,
+                       Out<f32, any_dtype, if_present(any_half), any_dtype, any_dtype, sums, if_present(dy)>>;
+    using Tuned = Variants<Of<f32, any_half, absent>, Of<f32, any_half>, Of<f32, f32>, Of<any_half, any_half>>;
+    static std::string obstacle(const Signature& call) { return width_obstacle(call); }
+
+    static Survey survey(const Signature& call) {
+        const int64_t partials = call.outputs[norm_backward::dbias] ? 2 : 1;
+        return {.workspace = 4 * partials * partial_size(call.input(norm_backward::x)), .launches = 2};
+    }
+
+    template <class V>
+    static void launch(const Call& call) {
+        const Type x = call.signature.input(norm_backward::x);
+        const Array gains{call.workspace<float>(), f32, ceil_div(x.rows(), strip_rows), x.columns()};
+        const Array biases{gains.as<float>() + partial_size(x), call.out(norm_backward::dbias).dtype, gains.rows,
+                           gains.columns};
+        if constexpr (V::tuned) {
+            held_rows::backward<centred, V>(call, {gains}, {biases});
+        } else {
+            norm_backward_kernel<centred>(call, gains, biases);
+        }
+        add_strips(call, gains, biases);
+    }
+};
+
+LATHE_PLUGIN(tuned_kernel<Forward<false>>("rms_norm"), tuned_kernel<Backward<false>>("rms_norm_backward"),
+             tuned_kernel<Forward<true>>("layer_norm"), tuned_kernel<Backward<true>>("layer_norm_backward"));
 
 }  // namespace
 }  // namespace lathe

@@ -73,12 +73,13 @@ void fuse_peaks(const Found& bound) {
     reduce_from(bound, source, is_forward(source) ? size_t{norm_forward::peaks} : size_t{norm_backward::peaks});
 }
 
-void fuse_sums(const Found& sums) {
+void fuse_sums(Found sums) {
     const Tensor values = sums.inputs[0];
     Found source = producer(values);
     if (!is_backward(source) || sums.input(1)) return;
     if (values != source.outputs[norm_backward::dx] && values != source.outputs[norm_backward::narrow_dx]) return;
     source.attributes.set("sums", true);
+    sums.attributes.set("strip_rows", norm_backward::strip_rows);
     reduce_from(sums, source, norm_backward::sums);
 }
 
@@ -109,6 +110,16 @@ Tensors residual_case(int64_t rows, int64_t width) {
     return {x};
 }
 
+// Two norms share their parameters, so that the second gradient is added to the first.
+template <bool centred>
+Tensors shared_case() {
+    const Tensor gain = probe("gain", {24}, f32), bias = centred ? probe("bias", {24}, f32) : Tensor();
+    Tensors outputs;
+    for (const Tensor x : {probe("first", {19, 24}), probe("second", {3, 24}, f32)})
+        outputs.push_back(centred ? layer_norm(x, gain, bias, 1e-5) : rms_norm(x, gain, 1e-5));
+    return outputs;
+}
+
 template <bool centred>
 Tensors peaks_case() {
     const Tensor x = normal("x", {37, 43}), gain = normal("gain", {43});
@@ -129,13 +140,16 @@ Plugins norm(const std::string& name, const char* help) {
     return op({.name = name, .help = help, .infer = infer_norm<centred>, .gradient = norm_gradient}) +
            op({.name = name + "_backward",
                .infer = infer_norm_backward,
-               .in_place = {norm_backward::dx, norm_backward::addend, norm_backward::again, norm_backward::dy}}) +
+               .in_place = {norm_backward::dx, norm_backward::addend, norm_backward::again, norm_backward::dy, norm_backward::dgain, norm_backward::gain_addend, norm_backward::dbias, norm_backward::bias_addend}}) +
            late_rewrite({name + "_again", "Has the gradient write the result again, which then need not be kept"},
                         name + "_backward", spare_result) +
            op_cases(name + "/peaks", peaks_case<centred>) +
            rewrite({"add_" + name, "Adds a branch to the residual stream while normalising it"}, name, fuse_residual) +
            accumulating_rewrite(name + "_backward", norm_backward::addend,
                                 {norm_backward::narrow_dx, norm_backward::peaks, norm_backward::sums}) +
+           accumulating_rewrite(name + "_backward", norm_backward::gain_addend, {}, norm_backward::dgain) +
+           accumulating_rewrite(name + "_backward", norm_backward::bias_addend, {}, norm_backward::dbias) +
+           op_cases(name + "/shared", shared_case<centred>) +
            op_cases_with_fp16(name + "/residual", [] { return residual_case<centred>(37, 64); }) +
            op_cases(name + "/ragged", [] { return residual_case<centred>(5, 43); }) + op_cases(name + "/wide", [] {
                return Tensors{normalised<centred>("norm", probe("x", {3, 4200}), true)};

@@ -1,28 +1,29 @@
 // Reductions in two levels, over chunks that the shape fixes: no atomics, and the same bits on any thread count.
 #include <lathe/kernel/tensor_list.hpp>
+#include <lathe/kernel/variants.hpp>
 
 namespace lathe {
 namespace {
 
-constexpr int64_t chunk = 32768;
+constexpr int64_t chunk = 32768, capacity = 64;
 
 enum class Reduce { sum, squares, absmax };
 
-template <Reduce kind>
-LATHE_DEVICE float reduce_range(const Team& team, const Array& x, int64_t first, int64_t size) {
+template <Reduce kind, class Source>
+LATHE_DEVICE float reduce_range(const Team& team, const Source& x, int64_t first, int64_t size) {
     Pack<> total = splat(0);
     team.packs(size, [&](int64_t at, int count) {
         const Pack<> values = load(x, first + at, count);
         if constexpr (kind == Reduce::sum) total = total + values;
         if constexpr (kind == Reduce::squares) total = total + values * values;
-        if constexpr (kind == Reduce::absmax) total = larger(make_pack([&](int i) { return fabsf(values[i]); }), total);
+        if constexpr (kind == Reduce::absmax) total = raise_amax(total, values);
     });
     return kind == Reduce::absmax ? team.max(max(total)) : team.sum(sum(total));
 }
 
 // Leaves one partial result for each chunk in the workspace.
-template <Reduce kind>
-Array reduce_chunks(const Call& call, Array x) {
+template <Reduce kind, class Source>
+Array reduce_chunks(const Call& call, Source x) {
     const Array partial{call.workspace<float>(), f32, 1, ceil_div(x.size(), chunk)};
     for_teams(call, partial.columns, std::min(chunk, x.size()), [=] LATHE_DEVICE(const Team& team, int64_t i) {
         const float result = reduce_range<kind>(team, x, i * chunk, smaller(int64_t{chunk}, x.size() - i * chunk));
@@ -33,7 +34,6 @@ Array reduce_chunks(const Call& call, Array x) {
 
 template <Reduce kind>
 void sums_kernel(const Call& call) {
-    constexpr int64_t capacity = 64;
     const int64_t tensors = std::ssize(call.signature.inputs);
     for (int64_t first = 0; first < tensors; first += capacity) {
         TensorList<Array, capacity, chunk> list;
@@ -51,20 +51,20 @@ void sums_kernel(const Call& call) {
         });
         for_teams(call, list.count, ceil_div(largest, chunk), [=] LATHE_DEVICE(const Team& team, int64_t tensor) {
             const int64_t start = list.starts[tensor];
-            const float total = reduce_range<Reduce::sum>(team, {partial, f32}, start, list.starts[tensor + 1] - start);
+            const float total = reduce_range<Reduce::sum>(team, Array{partial, f32}, start, list.starts[tensor + 1] - start);
             if (team.rank == 0) results[tensor] = total;
         });
     }
 }
 
-void absmax_scale_kernel(const Call& call) {
-    const Array partial = reduce_chunks<Reduce::absmax>(call, call.in(0));
+template <class Source>
+void scale_from_amax(const Call& call, Source partial) {
     const Array scale = call.in(1), y = call.out(0);
     const auto factor = call.get<float>("factor");
     const bool exact = call.signature.attributes.get("exact", false);
-    for_teams(call, 1, partial.columns, [=] LATHE_DEVICE(const Team& team, int64_t) {
+    for_teams(call, 1, partial.size(), [=] LATHE_DEVICE(const Team& team, int64_t) {
         const float bound =
-            reduce_range<Reduce::absmax>(team, partial, 0, partial.columns) * scale.value_or(1) * factor;
+            reduce_range<Reduce::absmax>(team, partial, 0, partial.size()) * scale.value_or(1) * factor;
         if (team.rank == 0) *y.as<float>() = exact ? bound : ceil_to_e8m0(smaller(bound, 0x1p126F));
     });
 }
@@ -72,12 +72,28 @@ void absmax_scale_kernel(const Call& call) {
 Survey partial_results(const Signature& call) {
     int64_t chunks = 0;
     for (const Type& input : call.inputs) chunks += ceil_div(input.size(), chunk);
-    return {.workspace = chunks * 4};
+    return {.workspace = chunks * 4, .launches = 2 * ceil_div(std::ssize(call.inputs), capacity)};
 }
+
+struct AbsmaxScale {
+    template <DType x>
+    using Of = Variant<In<x>, Out<>>;
+    using Tuned = Variants<Of<any_half>, Of<f32>, Of<f8_e4m3>, Of<ragged(any_half)>, Of<ragged(f32)>>;
+
+    // One team takes what is no larger than a chunk, such as the amax of each row that another kernel has found.
+    static bool is_small(const Signature& call) { return call.input(0).size() <= chunk; }
+    static Survey survey(const Signature& call) { return is_small(call) ? Survey() : partial_results(call); }
+
+    template <class V>
+    static void launch(const Call& call) {
+        const auto x = input<V, 0>(call);
+        is_small(call.signature) ? scale_from_amax(call, x) : scale_from_amax(call, reduce_chunks<Reduce::absmax>(call, x));
+    }
+};
 
 LATHE_PLUGIN(kernel({"sum", sums_kernel<Reduce::sum>, partial_results}),
              kernel({"squared_norms", sums_kernel<Reduce::squares>, partial_results}),
-             kernel({"absmax_scale", absmax_scale_kernel, partial_results}));
+             tuned_kernel<AbsmaxScale>("absmax_scale"));
 
 }  // namespace
 }  // namespace lathe

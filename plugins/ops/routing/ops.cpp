@@ -54,10 +54,15 @@ Tensors load_case() {
     return outputs;
 }
 
-// The wide scores take more rounds than run in parallel.
 Tensors sinkhorn_case(int64_t tokens, int64_t experts, double deviation) {
     return {emit("sinkhorn", {normal("scores", {tokens, experts}, deviation)},
                  {{"tolerance", 0.0}, {"rounds", deviation > 1 ? 20 : 3}})[0]};
+}
+
+// One score lies beyond 88.7, where a plain exponential is infinite.
+Tensors overflow_case() {
+    const Tensor scores = concat({normal("scores", {39, 5}), concat({fill({1, 1}, 95), fill({1, 4}, 0)}, 1)}, 0);
+    return {emit("sinkhorn", {scores}, {{"tolerance", 0.0}, {"rounds", 2}})[0]};
 }
 
 LATHE_PLUGIN(
@@ -91,7 +96,8 @@ LATHE_PLUGIN(
         .infer = infer_sinkhorn}),
     op_case({"top_k/gates", gates_case}), op_case({"limit_choices/load", load_case}),
     op_case({"sinkhorn/chunks", [] { return sinkhorn_case(600, 12, 1); }}),
-    op_case({"sinkhorn/slow", [] { return sinkhorn_case(40, 5, 3); }}));
+    op_case({"sinkhorn/slow", [] { return sinkhorn_case(1100, 16, 3); }}),
+    op_case({"sinkhorn/overflow", overflow_case}));
 
 }  // namespace
 }  // namespace lathe

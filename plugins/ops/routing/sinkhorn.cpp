@@ -1,97 +1,112 @@
-// Sinkhorn's iteration without a read by the host. A fixed number of rounds is launched over chunks of tokens, and
-// those after convergence return at once. One team then runs whatever rounds are still needed.
-#include <lathe/kernel.hpp>
+// Sinkhorn's iteration in one launch. Each team scales a chunk of the tokens, and works out the experts' factors for
+// itself from the sums that all teams left in the round before.
+#include <lathe/kernel/rounds.hpp>
+
+#include "../sum_rows.hpp"
 
 namespace lathe {
 namespace {
 
-constexpr int chunk = 256, parallel_rounds = 16;
+// Every team reads a row of sums from each of the others, so there are not too many.
+constexpr int64_t least_chunk = 256, most_chunks = 128;
 constexpr float epsilon = 1e-8F;
 
-struct Iteration {
-    Array kernel;  // exp(scores)
-    float *of_tokens, *of_experts, *partial, *rounds, *going;
-    float tolerance, most_rounds;
+// Where the workspace holds what, in floats. The sums of odd and even rounds alternate between two matrices.
+struct Layout {
+    int64_t chunk, chunks, matrix;
 
-    // Sets the tokens' factors, and leaves their share of each expert's sum in a row of `partial`.
-    LATHE_DEVICE void scale_tokens(const Team& team, int64_t first, int64_t end, int64_t row) const {
-        const int64_t experts = kernel.columns;
+    explicit Layout(const Type& scores)
+        : chunk(std::max(least_chunk, ceil_div(scores.rows(), most_chunks))),
+          chunks(ceil_div(scores.rows(), chunk)),
+          matrix(round_up(chunks * scores.columns(), lanes)) {}
+};
+
+struct Iteration {
+    Array scores, plan;  // until the last round, the plan holds exp(scores)
+    Layout layout;
+    float *workspace, *rounds;
+    float tolerance;
+    int most_rounds;
+
+    LATHE_DEVICE bool operator()(const Team& team, int64_t chunk, int round) const {
+        const int64_t first = chunk * layout.chunk, end = smaller(plan.rows, first + layout.chunk);
+        const int64_t experts = plan.columns;
+        float* of_experts = workspace + 2 * layout.matrix + chunk * experts;
+        bool more = true;
+        if (round == 0) {
+            for (int64_t i = first * experts + team.rank; i < end * experts; i += team.size)
+                plan.as<float>()[i] = fast_exp(scores.as<float>()[i]);
+            for (int64_t expert = team.rank; expert < experts; expert += team.size) of_experts[expert] = 1;
+            team.sum(0.F);  // each thread's writes become visible to the team
+        } else {
+            more = scale_experts(team, sums(round - 1), of_experts) > tolerance && round < most_rounds;
+        }
+        if (more) {
+            scale_tokens(team, first, end, of_experts, sums(round).as<float>() + chunk * experts);
+            return true;
+        }
+        for (auto i = static_cast<uint32_t>(first * experts + team.rank); i < end * experts; i += team.size)
+            plan.as<float>()[i] *= of_tokens()[i / static_cast<uint32_t>(experts)] * of_experts[i % static_cast<uint32_t>(experts)];
+        if (chunk == 0 && team.rank == 0) *rounds = static_cast<float>(round);
+        return false;
+    }
+
+    LATHE_DEVICE Array sums(int round) const {
+        return {workspace + round % 2 * layout.matrix, f32, layout.chunks, plan.columns};
+    }
+    LATHE_DEVICE float* of_tokens() const { return workspace + 3 * layout.matrix; }
+
+    // Sets the tokens' factors, and leaves their part of each expert's sum.
+    LATHE_DEVICE void scale_tokens(const Team& team, int64_t first, int64_t end, const float* of_experts,
+                                   float* partial) const {
+        const int64_t experts = plan.columns;
+        const Array floats{plan.data, f32};
         for (int64_t token = first + team.rank; token < end; token += team.size) {
             float total = 0;
-            for (int64_t e = 0; e < experts; ++e) total += kernel.as<float>()[token * experts + e] * of_experts[e];
-            of_tokens[token] = 1 / static_cast<float>(kernel.rows) / (total + epsilon);
+            for (int64_t e = 0; e < experts; ++e) total += plan.as<float>()[token * experts + e] * of_experts[e];
+            of_tokens()[token] = 1 / static_cast<float>(plan.rows) / (total + epsilon);
         }
         for (int64_t column = 0; column < experts; column += lanes) {
             const auto count = static_cast<int>(smaller<int64_t>(lanes, experts - column));
             Pack<> totals = splat(0);
             for (int64_t token = first + team.rank; token < end; token += team.size)
-                totals = totals + load(kernel, token * experts + column, count) * of_tokens[token];
+                totals = totals + load(floats, token * experts + column, count) * of_tokens()[token];
             totals = team.sum(totals);
-            if (team.rank == 0) store({partial, f32}, row * experts + column, count, totals);
+            LATHE_UNROLL
+            for (int i = 0; i < lanes; ++i) {
+                if (team.rank == 0 && i < count) partial[column + i] = totals[i];
+            }
         }
     }
 
-    // Returns whether another round is due.
-    LATHE_DEVICE bool scale_experts(const Team& team, int64_t rows) const {
-        const auto experts = static_cast<float>(kernel.columns);
-        const float done = *rounds + 1;
+    // Sets the experts' factors, and returns their mean change.
+    LATHE_DEVICE float scale_experts(const Team& team, const Array& partial, float* of_experts) const {
+        const auto experts = static_cast<float>(plan.columns);
         float change = 0;
-        for (int64_t e = team.rank; e < kernel.columns; e += team.size) {
-            float total = 0;
-            for (int64_t row = 0; row < rows; ++row) total += partial[row * kernel.columns + e];
-            const float factor = 1 / experts / (total + epsilon);
-            change += fabsf(factor - of_experts[e]);
-            of_experts[e] = factor;
+        for (int64_t column = 0; column < plan.columns; column += lanes) {
+            const auto count = static_cast<int>(smaller<int64_t>(lanes, plan.columns - column));
+            const Pack<> totals = sum_rows(team, partial, 0, partial.rows, column, count);
+            LATHE_UNROLL
+            for (int i = 0; i < lanes; ++i) {
+                if (team.rank != i % team.size || i >= count) continue;
+                const float factor = 1 / experts / (totals[i] + epsilon);
+                change += fabsf(factor - of_experts[column + i]);
+                of_experts[column + i] = factor;
+            }
         }
-        const bool more = team.sum(change) / experts > tolerance && done < most_rounds;
-        if (team.rank == 0) *rounds = done, *going = more ? 1 : 0;
-        return more;
+        return team.sum(change) / experts;
     }
 };
 
-int64_t partial_size(const Type& scores) { return ceil_div(scores.rows(), chunk) * scores.columns(); }
-
 void sinkhorn_kernel(const Call& call) {
-    const Array scores = call.in(0), plan = call.out(0);
-    const int64_t chunks = ceil_div(plan.rows, chunk);
-    float *const partial = call.workspace<float>(), *const of_tokens = partial + partial_size(call.signature.input(0));
-    const Iteration it{plan,
-                       of_tokens,
-                       of_tokens + plan.rows,
-                       partial,
-                       call.out(1).as<float>(),
-                       of_tokens + plan.rows + plan.columns,
-                       call.get<float>("tolerance"),
-                       static_cast<float>(call.get<int64_t>("rounds"))};
-    for_each(call, plan.size(), [=] LATHE_DEVICE(int64_t i) {
-        plan.as<float>()[i] = fast_exp(scores.as<float>()[i]);
-        if (i < plan.columns) it.of_experts[i] = 1;
-        if (i == 0) *it.rounds = 0, *it.going = 1;
-    });
-    for (int round = 0; round < parallel_rounds; ++round) {
-        for_teams(call, chunks, int64_t{chunk} * lanes, [=] LATHE_DEVICE(const Team& team, int64_t i) {
-            if (*it.going != 0) it.scale_tokens(team, i * chunk, smaller(plan.rows, (i + 1) * chunk), i);
-        });
-        for_teams(call, 1, plan.columns * lanes, [=] LATHE_DEVICE(const Team& team, int64_t) {
-            if (*it.going != 0) it.scale_experts(team, chunks);
-        });
-    }
-    for_teams(call, 1, plan.rows * lanes, [=] LATHE_DEVICE(const Team& team, int64_t) {
-        for (bool more = *it.going != 0; more;) {
-            it.scale_tokens(team, 0, plan.rows, 0);
-            team.sum(0.F);  // the first thread's sums become visible to all
-            more = it.scale_experts(team, 1);
-        }
-    });
-    for_each(call, plan.size(), [=] LATHE_DEVICE(int64_t i) {
-        plan.as<float>()[i] *= it.of_tokens[i / plan.columns] * it.of_experts[i % plan.columns];
-    });
+    const Layout layout(call.signature.input(0));
+    for_rounds(call, layout.chunks, least_chunk * lanes,
+               Iteration{call.in(0), call.out(0), layout, call.workspace<float>(), call.out(1).as<float>(),
+                         call.get<float>("tolerance"),
+                         static_cast<int>(std::min<int64_t>(call.get<int64_t>("rounds"), INT32_MAX))});
 }
 
-Survey factors(const Signature& call) {
-    const Type scores = call.input(0);
-    return {.workspace = 4 * (partial_size(scores) + scores.rows() + scores.columns() + 1)};
-}
+Survey factors(const Signature& call) { return {.workspace = 4 * (3 * Layout(call.input(0)).matrix + call.input(0).rows())}; }
 
 LATHE_PLUGIN(kernel({"sinkhorn", sinkhorn_kernel, factors}));
 

@@ -5,12 +5,12 @@
 
 namespace lathe {
 
-LATHE_HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }
+LATHE_HOST_DEVICE inline float sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
 LATHE_HOST_DEVICE inline float silu_slope(float x, float sigmoid) { return sigmoid * (1 + x * (1 - sigmoid)); }
 
 // The standard normal distribution function, within 1e-7 (Abramowitz and Stegun, 7.1.26). erff does not vectorise.
 LATHE_HOST_DEVICE inline float normal_cdf(float x) {
-    const float t = 1 / (1 + 0.231641888F * fabsf(x));
+    const float t = fast_reciprocal(1 + 0.231641888F * fabsf(x));
     const float series =
         t * (0.127414796F + t * (-0.142248368F + t * (0.710706871F + t * (-0.726576014F + t * 0.530702715F))));
     const float tail = series * fast_exp(-0.5F * x * x);

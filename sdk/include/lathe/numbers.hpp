@@ -47,10 +47,41 @@ LATHE_HOST_DEVICE inline float ceil_to_e8m0(float value) {
     return floor_to_e8m0(from_bits(to_bits(value) + 0x007FFFFFU));
 }
 
-// Within 2 ulp on the CPU, where it is 0 below -87 and stops growing at 88.
+// The larger of an amax so far and |value|. It passes over a NaN.
+LATHE_HOST_DEVICE inline float raise_amax(float amax, float value) {
+#ifdef __CUDA_ARCH__
+    return fmaxf(fabsf(value), amax);
+#else
+    return larger(fabsf(value), amax);
+#endif
+}
+
+// smaller(limit, value), in one instruction on a GPU.
+LATHE_HOST_DEVICE inline float at_most(float limit, float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+    return value;
+#else
+    return smaller(limit, value);
+#endif
+}
+
+// Within 1 ulp, where x and its reciprocal are normal numbers. A GPU's exact division is a subroutine.
+LATHE_HOST_DEVICE inline float fast_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return 1 / x;
+#endif
+}
+
+// It is 0 below about -87 and stops growing at 88, so it never overflows. Within 2 ulp on the CPU.
 LATHE_HOST_DEVICE inline float fast_exp(float x) {
 #ifdef __CUDA_ARCH__
-    return __expf(x);
+    float result = at_most(88.F, x) * 1.44269504F;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(result));
+    return result;
 #else
     const float bounded = smaller(88.F, larger(-87.F, x));
     const float shifted = bounded * 1.44269504F + 12582912.F;  // adding 1.5 x 2^23 rounds to a whole number
@@ -92,10 +123,28 @@ struct Minifloat {
     }
     // Unbiased within the range, for `uniform` drawn from [0, 1).
     LATHE_HOST_DEVICE static Minifloat stochastic(float v, float uniform) {
+#ifdef LATHE_CUDA
+        const float clamped = clamp(v);
+        return {stochastic_in_range(clamped, uniform).value + 0 * clamped};
+#else
         return on_grid(v, [uniform](float steps) {
             const float below = floorf(steps);
             return uniform < steps - below ? below + 1 : below;
         });
+#endif
+    }
+    // The same for a value that is known to lie within the range, which is faster on a GPU.
+    LATHE_HOST_DEVICE static Minifloat stochastic_in_range(float v, float uniform) {
+#ifdef LATHE_CUDA
+        // Scaled so that the format's subnormals are fp32's, the grid is fp32's with the low bits cleared. Adding
+        // 1 - uniform in those bits carries just when the value should round up. A CPU is slow on subnormals.
+        constexpr float unit = 1 << mantissa_bits;
+        const uint32_t noise = to_bits(unit + 1 - uniform) - to_bits(unit) - 1;
+        const uint32_t bits = (to_bits(v * power_of_two(bias - 127)) + noise) & ~0U << (23 - mantissa_bits);
+        return {from_bits(bits) * power_of_two(127 - bias)};
+#else
+        return stochastic(v, uniform);
+#endif
     }
 
     // The format's own bits. Infinity and NaN both become NaN, so that they are not clamped out of sight.
@@ -118,9 +167,18 @@ struct Minifloat {
 private:
     static constexpr uint32_t sign_bit = 1U << (exponent_bits + mantissa_bits);
 
+    LATHE_HOST_DEVICE static float clamp(float v) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
+        asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(v) : "f"(static_cast<float>(largest)));
+        return v;
+#else
+        return copysignf(at_most(static_cast<float>(largest), fabsf(v)), v);
+#endif
+    }
+
     template <class Round>
     LATHE_HOST_DEVICE static Minifloat on_grid(float v, Round round) {
-        const float magnitude = smaller(static_cast<float>(largest), fabsf(v));
+        const float magnitude = at_most(static_cast<float>(largest), fabsf(v));
         const uint32_t binade = larger(to_bits(magnitude) & 0x7F800000U, uint32_t{128 - bias} << 23U);
         const uint32_t step = binade - (uint32_t{mantissa_bits} << 23U);
         return {copysignf(round(magnitude * from_bits(0x7F000000U - step)) * from_bits(step), v)};

@@ -120,20 +120,22 @@ inline Plugins late_rewrite(const About& about, const std::string& op, const std
     return builder<detail::Rewrite>("rewrite", about, op, visit, true);
 }
 
-// Folds a following fp32 addition into `op`, which adds its operand `addend` to its first output. The outputs
-// `derived` are made from the first, so a node that has one is left alone.
-inline Plugins accumulating_rewrite(const std::string& op, size_t addend, const std::vector<size_t>& derived = {}) {
-    return rewrite({op + "_add", "Lets " + op + " add to a tensor as it writes"}, op, [addend, derived](Found node) {
-        const Tensor result = node.outputs[0];
-        if (node.input(addend) || result.dtype() != f32 || use_count(result) != 1) return;
+// Folds a following fp32 addition into `op`, which adds its operand `addend` to its output `sum`. The outputs
+// `derived` are made from that one, so a node that has one is left alone.
+inline Plugins accumulating_rewrite(const std::string& op, size_t addend, const std::vector<size_t>& derived = {},
+                                    size_t sum = 0) {
+    const About about{sum == 0 ? op + "_add" : text(op, "_add_", sum), "Lets " + op + " add to a tensor as it writes"};
+    return rewrite(about, op, [addend, derived, sum](Found node) {
+        const Tensor result = node.outputs[sum];
+        if (!result || node.input(addend) || result.dtype() != f32 || use_count(result) != 1) return;
         if (std::ranges::any_of(derived, [&](size_t output) { return bool(node.outputs[output]); })) return;
-        for (const Found& sum : users(result)) {
-            if (sum.op != "add" || sum.outputs[0].dtype() != f32) return;
-            const Tensor other = sum.inputs[sum.inputs[0] == result ? 1 : 0];
+        for (const Found& add : users(result)) {
+            if (add.op != "add" || add.outputs[0].dtype() != f32) return;
+            const Tensor other = add.inputs[add.inputs[0] == result ? 1 : 0];
             // Waiting for a later addend would keep the node's operands alive.
             if (other.dtype() != f32 || producer(other).position > node.position || depends_on(other, node)) return;
             node.set_input(addend, other);
-            replace(sum.outputs[0], rebuild(node)[0]);
+            replace(add.outputs[0], rebuild(node)[sum]);
         }
     });
 }

@@ -26,6 +26,8 @@ struct Layout {
     LATHE_HOST_DEVICE int64_t padded() const { return round_up(length(), length_multiple); }
     int64_t batch() const { return tied ? heads : columns * heads; }
     int64_t channels() const { return tied ? rows * head_size : head_size; }
+    // Whether a matmul can read the heads where they lie.
+    bool suits_products() const { return !tied && rows % length_multiple == 0 && head_size % length_multiple == 0; }
 };
 
 // Moves heads between packed rows and dense matrices, whose padding it zeroes.
@@ -83,8 +85,7 @@ public:
           room_(call.signature),
           index_(index),
           scale_(1 / std::sqrt(static_cast<float>(layout.head_size * (layout.tied ? depth : 1)))),
-          in_place_(!layout.tied && layout.rows % length_multiple == 0 && layout.head_size % length_multiple == 0 &&
-                    room_.dtype == call.in(0).dtype) {}
+          in_place_(layout.suits_products() && room_.dtype == call.in(0).dtype) {}
 
     void forward() const {
         const Matrices q = read(qkv(0), 0), k = read(qkv(1), 1), v = read(qkv(2), 2);
@@ -231,8 +232,19 @@ void maps_kernel(const Call& call) {
     for_samples(call, &Sample::export_maps);
 }
 
+// Where every sample is as wide as it may be.
+int64_t launches_of(const Signature& call) {
+    const auto heads = call.get<int64_t>("heads"), columns = call.get<int64_t>("max_columns");
+    const int64_t rows = std::min(call.get<int64_t>("max_rows"), call.get<int64_t>("rows_per_sample") / columns);
+    const Layout layout{call.get<bool>("tied_rows"), heads, call.input(0).columns() / (3 * heads), std::max<int64_t>(rows, 1), columns, 0};
+    const Room room(call);
+    const int64_t slices = ceil_div(layout.batch(), room.scores / (layout.padded() * layout.padded()));
+    const int64_t copies = layout.suits_products() ? 0 : room.backward ? 7 : 4;
+    return call.get<int64_t>("samples") * (copies + slices * (room.backward ? 6 : 3));
+}
+
 Survey survey_axial(const Signature& call) {
-    return {.workspace = Room(call).total(), .path = product_path(call), .direct = true};
+    return {.workspace = Room(call).total(), .path = product_path(call), .direct = true, .launches = launches_of(call), .follows_sizes = true};
 }
 
 LATHE_PLUGIN(kernel({"axial_attention", forward_kernel, survey_axial}),

@@ -36,8 +36,8 @@ Tensors attention_gradient(const Node& node) {
 Tensors axial_case(int64_t head_size, double dropout) {
     const Packed packed(3, 280);
     const Tensor qkv = packed.pack(probe("qkv", {3, 280, 2 * 3 * head_size}));
-    return {packed.unpack(Axial{true, 2, 140, 140, dropout}({"rows"}, packed, qkv)),
-            packed.unpack(Axial{false, 2, 140, 140, dropout}({"columns"}, packed, qkv))};
+    return {packed.unpack(Axial{true, 2, 140, 270, dropout}({"rows"}, packed, qkv)),
+            packed.unpack(Axial{false, 2, 140, 270, dropout}({"columns"}, packed, qkv))};
 }
 
 Tensors maps_case() {
@@ -67,7 +67,7 @@ LATHE_PLUGIN(op({.name = "axial_attention",
                  .flops = [](const Signature& call) { return 2 * attention_flops(call); }}),
              op({.name = "axial_maps", .help = "The weights of axial attention", .infer = infer_maps}),
              axial_cases("aligned", 8, 0.2, {8, 16, 16, 5, 1, 7}), axial_cases("ragged", 5, 0, {5, 11, 0, 0, 3, 37}),
-             axial_cases("long", 8, 0.2, {2, 139, 133, 2, 1, 1}),
+             axial_cases("long", 8, 0.2, {1, 267, 133, 2, 1, 1}),
              op_case({.name = "axial_maps/both", .outputs = maps_case, .sample_sizes = {8, 5, 3, 9}}));
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The softmax and dropout between the products of axial attention, and their gradient.
 #pragma once
 
+#include <bit>
 #include <lathe/kernel/dropout.hpp>
 
 namespace lathe {
@@ -15,8 +16,7 @@ struct Weighing {
     DropoutMask mask;
     int64_t sample, first_row;  // key the draws
 
-    template <class Threads>
-    LATHE_DEVICE void operator()(const Threads& team, int64_t row) const {
+    LATHE_DEVICE void operator()(const Team& team, int64_t row) const {
         const int64_t start = row * padded;
         const auto scaled = [&](int64_t column, int count) {
             const Pack<> values = load(scores, start + column, count);
@@ -51,20 +51,44 @@ struct Weighing {
     }
 };
 
-// On a GPU, a whole warp would mostly idle on a short row.
-struct OneThread {
-    LATHE_DEVICE float sum(float value) const { return value; }
-    LATHE_DEVICE float max(float value) const { return value; }
-    template <class Body>
-    LATHE_DEVICE void packs(int64_t columns, Body body) const {
-        for (int64_t column = 0; column < columns; column += lanes) body(column, lanes);
-    }
-};
+#ifdef LATHE_CUDA
+// For a row that one warp, or a part of one, holds in its registers. `group` threads share it, with a pack each.
+__global__ void __launch_bounds__(cuda::block_threads) weigh_short_rows(const Weighing w, int64_t rows, int group) {
+    const int64_t own = int64_t{blockIdx.x} * (cuda::block_threads / group) + threadIdx.x / group;
+    const auto column = static_cast<int>(threadIdx.x % group * lanes);
+    // The others must still take part in the shuffles.
+    const bool live = own < rows && column < w.padded;
+    const int64_t at = live ? own * w.padded + column : 0;
+    const auto over_row = [group](float value, auto combine) {
+        for (int distance = group / 2; distance > 0; distance /= 2)
+            value = combine(value, __shfl_xor_sync(0xFFFFFFFFU, value, distance));
+        return value;
+    };
+    const auto plus = [](float a, float b) { return a + b; };
+    const Pack<> scores = load_whole<lanes>({w.scores.data, f32}, at);
+    const Pack<> incoming = w.d_weights ? load_whole<lanes>({w.d_weights.data, f32}, at) : splat(0);
+    const Pack<> kept = w.mask(w.sample, w.first_row * w.padded + at);
+
+    const auto visible = static_cast<int>(w.length) - column;
+    const Pack<> scaled = make_pack([&](int i) { return i < visible ? scores[i] * w.scale : -INFINITY; });
+    const float peak = over_row(max(scaled), [](float a, float b) { return fmaxf(a, b); });
+    const Pack<> raised = make_pack([&](int i) { return fast_exp(scaled[i] - peak); });
+    const Pack<> shares = raised * fast_reciprocal(over_row(sum(raised), plus)), weights = shares * kept;
+    if (live) store_whole(w.weights, at, weights);
+    if (!w.d_weights) return;
+    const Pack<> pulls = weights * incoming;
+    const float mean = over_row(live ? sum(pulls) : 0, plus);
+    if (live) store_whole(w.d_scores, at, (pulls + shares * -mean) * w.scale);
+}
+#endif
 
 void weigh(const Call& call, int64_t rows, const Weighing& weighing) {
 #ifdef LATHE_CUDA
-    if (weighing.padded <= 128)
-        return for_each(call, rows, [=] LATHE_DEVICE(int64_t row) { weighing(OneThread(), row); });
+    if (weighing.padded <= int64_t{lanes} * cuda::warp_size) {
+        const auto group = static_cast<int>(std::bit_ceil(static_cast<uint64_t>(weighing.padded / lanes)));
+        return cuda::launch(call, weigh_short_rows, ceil_div(rows * group, cuda::block_threads), cuda::block_threads,
+                            weighing, rows, group);
+    }
 #endif
     for_teams(call, rows, weighing.padded, [=] LATHE_DEVICE(const Team& team, int64_t row) { weighing(team, row); });
 }

@@ -60,8 +60,10 @@ typedef struct LatheOp {
 #define LATHE_KERNEL_TABLE "lathe.kernel/1"
 typedef struct LatheKernel {
     uint32_t size;
-    /* Touches no device. Puts any of "refusal" (why it cannot serve the call), "workspace" (bytes), "path", and
-     * "direct" if a launch waits for the device or for other ranks, so that it cannot be recorded. */
+    /* Enqueues nothing, and must work without the device. Puts any of "refusal" (why it cannot serve the call),
+     * "workspace" (bytes), "path", "launches" (default 1), and "direct" if a launch waits for the device or for other
+     * ranks, so that it cannot be recorded. One that is direct only because it reads `sample_sizes` may also put
+     * "follows_sizes", and is then recorded for sizes that recur. */
     LatheStatus (*survey)(void* self, const LatheCall*, LatheSink result);
     LatheStatus (*prepare)(void* self, const LatheCall*, void** state);
     /* Only enqueues work: a device may be recording it. */

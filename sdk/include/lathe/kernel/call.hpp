@@ -77,7 +77,13 @@ struct Survey {
     std::string path;       // recorded in the run
     std::string refusal;    // why the op's composed form must serve instead
     bool direct = false;    // it waits for the device or for other ranks, and cannot be recorded
+    int64_t launches = 1;   // of GPU kernels, for profiles; a call of a library counts as one
+    // It is direct only because it reads the samples' sizes, so a recording serves for as long as they are the same.
+    bool follows_sizes = false;
 };
+
+// The path of a call that no tuned kernel takes.
+inline std::string generic_kernel_path(const std::string& reason) { return "the generic kernel, because " + reason; }
 
 using Launch = std::function<void(const Call&)>;
 
@@ -103,7 +109,9 @@ inline Plugins kernel(const Kernel& definition) {
                     Record{{"workspace", found.workspace},
                            {"path", found.path},
                            {"refusal", found.refusal},
-                           {"direct", found.direct}}
+                           {"direct", found.direct},
+                           {"launches", found.launches},
+                           {"follows_sizes", found.follows_sizes}}
                         .put_into(result);
                 });
             },

@@ -134,7 +134,7 @@ Pack<N> load_whole(const Array& array, int64_t offset) {
     return load<N>(array, offset, N);
 }
 
-template <int N>
+template <int N, bool may_be_infinite = true>
 void store_whole(const Array& array, int64_t offset, const Pack<N>& pack) {
     store(array, offset, N, pack);
 }
@@ -150,7 +150,10 @@ struct Team {
     static constexpr int size = 1;
 
     float sum(float value) const { return value; }
-    Pack<> sum(const Pack<>& each) const { return each; }
+    template <int N>
+    Pack<N> sum(const Pack<N>& each) const {
+        return each;
+    }
     float max(float value) const { return value; }
 
     template <class Body>

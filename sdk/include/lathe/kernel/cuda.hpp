@@ -43,17 +43,13 @@ struct Team {
     int rank;
     int size;
 
-    __device__ float sum(float value) const {
-        return combined(value, [](float a, float b) { return a + b; });
-    }
-    __device__ Pack<> sum(const Pack<>& each) const {
-        Pack<> total;
-        LATHE_UNROLL
-        for (int i = 0; i < lanes; ++i) total[i] = sum(each[i]);
-        return total;
+    __device__ float sum(float value) const { return sum(Pack<1>{value})[0]; }
+    template <int N>
+    __device__ Pack<N> sum(const Pack<N>& each) const {
+        return combined(each, [](float a, float b) { return a + b; });
     }
     __device__ float max(float value) const {
-        return combined(value, [](float a, float b) { return fmaxf(a, b); });
+        return combined(Pack<1>{value}, [](float a, float b) { return fmaxf(a, b); })[0];
     }
 
     template <class Body>
@@ -64,23 +60,37 @@ struct Team {
     }
 
 private:
-    template <class Combine>
-    __device__ float combined(float value, Combine combine) const {
-        __shared__ float of_warp[cuda::max_team_threads / cuda::warp_size];
+    // All N values share two barriers.
+    template <int N, class Combine>
+    __device__ Pack<N> combined(Pack<N> values, Combine combine) const {
+        __shared__ Pack<N> of_warp[cuda::max_team_threads / cuda::warp_size];
         LATHE_UNROLL
         for (int distance = cuda::warp_size / 2; distance > 0; distance /= 2) {
-            value = combine(value, __shfl_xor_sync(0xFFFFFFFFU, value, distance));
+            LATHE_UNROLL
+            for (int i = 0; i < N; ++i) values[i] = combine(values[i], __shfl_xor_sync(0xFFFFFFFFU, values[i], distance));
         }
         __syncthreads();  // the previous result may still be read
-        if (rank % cuda::warp_size == 0) of_warp[rank / cuda::warp_size] = value;
+        if (rank % cuda::warp_size == 0) of_warp[rank / cuda::warp_size] = values;
         __syncthreads();
-        value = of_warp[0];
-        for (int warp = 1; warp < size / cuda::warp_size; ++warp) value = combine(value, of_warp[warp]);
-        return value;
+        values = of_warp[0];
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+        for (int warp = 1; warp < size / cuda::warp_size; ++warp)
+            values = make_pack<N>([&](int i) { return combine(values[i], of_warp[warp][i]); });
+        return values;
     }
 };
 
 namespace cuda {
+
+// One for each pack, as far as a block has them.
+inline int team_threads(int64_t elements) {
+    return static_cast<int>(
+        std::clamp<int64_t>(round_up(ceil_div(elements, lanes), warp_size), warp_size, max_team_threads));
+}
+
+__device__ inline Team this_team() { return {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)}; }
 
 template <class Body>
 static __global__ void __launch_bounds__(block_threads) each_kernel(int64_t count, Body body) {
@@ -105,7 +115,7 @@ static __global__ void __launch_bounds__(block_threads)
 
 template <class Body>
 static __global__ void __launch_bounds__(max_team_threads) team_kernel(Body body) {
-    body(Team{static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)}, int64_t{blockIdx.x});
+    body(this_team(), int64_t{blockIdx.x});
 }
 
 }  // namespace cuda
@@ -117,9 +127,7 @@ void for_each(const Call& call, int64_t count, Body body) {
 
 template <class Body>
 void for_teams(const Call& call, int64_t count, int64_t elements_each, Body body) {
-    const int64_t wanted = round_up(ceil_div(elements_each, lanes), cuda::warp_size);
-    const auto threads = static_cast<int>(std::clamp<int64_t>(wanted, cuda::warp_size, cuda::max_team_threads));
-    cuda::launch(call, cuda::team_kernel<Body>, count, threads, body);
+    cuda::launch(call, cuda::team_kernel<Body>, count, cuda::team_threads(elements_each), body);
 }
 
 template <class Body>

@@ -23,8 +23,10 @@ __device__ void store_access(Access<count>* target, const Access<count>& access)
     const uint32_t* words = access.words;
     if constexpr (count == 4) {
         __stwb(reinterpret_cast<uint4*>(target), uint4{words[0], words[1], words[2], words[3]});
-    } else {
+    } else if constexpr (count == 2) {
         __stwb(reinterpret_cast<uint2*>(target), uint2{words[0], words[1]});
+    } else {
+        *target = access;
     }
 #else
     *target = access;
@@ -68,12 +70,12 @@ __device__ void read_fp8(const uint8_t* source, Pack<N>& pack) {
     });
 }
 
-template <__nv_fp8_interpretation_t format, int N>
+template <__nv_fp8_interpretation_t format, bool may_be_infinite, int N>
 __device__ void write_fp8(uint8_t* target, const Pack<N>& pack) {
     // Adding 0 x v turns an infinity into NaN, which saturation then keeps.
+    const auto value = [&](int i) { return may_be_infinite ? fmaf(0.F, pack[i], pack[i]) : pack[i]; };
     const auto pair = [&](int i) -> uint32_t {
-        const float2 values{fmaf(0.F, pack[i], pack[i]), fmaf(0.F, pack[i + 1], pack[i + 1])};
-        return __nv_cvt_float2_to_fp8x2(values, __NV_SATFINITE, format);
+        return __nv_cvt_float2_to_fp8x2(float2{value(i), value(i + 1)}, __NV_SATFINITE, format);
     };
     write_words<N / 4>(target, [&](int i) { return pair(4 * i) | pair(4 * i + 2) << 16U; });
 }
@@ -108,7 +110,7 @@ __device__ Pack<N> load_whole(const Array& array, int64_t offset) {
     return pack;
 }
 
-template <int N>
+template <int N, bool may_be_infinite = true>
 __device__ void store_whole(const Array& array, int64_t offset, const Pack<N>& pack) {
     if (array.dtype == f32) {
         cuda::write_words<N>(array.as<float>() + offset, [&](int i) { return to_bits(pack[i]); });
@@ -123,9 +125,9 @@ __device__ void store_whole(const Array& array, int64_t offset, const Pack<N>& p
             return uint32_t{pair.x} | uint32_t{pair.y} << 16U;
         });
     } else if (array.dtype == f8_e4m3) {
-        cuda::write_fp8<__NV_E4M3>(array.as<uint8_t>() + offset, pack);
+        cuda::write_fp8<__NV_E4M3, may_be_infinite>(array.as<uint8_t>() + offset, pack);
     } else {
-        cuda::write_fp8<__NV_E5M2>(array.as<uint8_t>() + offset, pack);
+        cuda::write_fp8<__NV_E5M2, may_be_infinite>(array.as<uint8_t>() + offset, pack);
     }
 }
 

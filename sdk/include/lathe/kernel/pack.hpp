@@ -54,6 +54,11 @@ LATHE_HOST_DEVICE Pack<N> larger(const Pack<N>& a, const Pack<N>& b) {
     return make_pack<N>([&](int i) { return larger(a[i], b[i]); });
 }
 
+template <int N>
+LATHE_HOST_DEVICE Pack<N> raise_amax(const Pack<N>& amax, const Pack<N>& values) {
+    return make_pack<N>([&](int i) { return raise_amax(amax[i], values[i]); });
+}
+
 // Combines halves, so the order is fixed and each level is one vector operation.
 template <int N, class Combine>
 LATHE_HOST_DEVICE float fold(const Pack<N>& pack, Combine combine) {

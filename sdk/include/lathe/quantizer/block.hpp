@@ -36,7 +36,12 @@ LATHE_HOST_DEVICE float sum_of(Span<const float> x, Term term) {
 }
 
 LATHE_HOST_DEVICE inline float absmax(Span<const float> x) {
-    return max(make_pack<span>([&](int i) { return i < x.size ? fabsf(x[i]) : 0.F; }));
+    const Pack<span> sizes = make_pack<span>([&](int i) { return i < x.size ? fabsf(x[i]) : 0.F; });
+#ifdef __CUDA_ARCH__
+    return fold(sizes, [](float a, float b) { return fmaxf(a, b); });
+#else
+    return max(sizes);
+#endif
 }
 
 // A quantizer that has a member `rotation` sees z = x D H instead of x, and leaves its result in that basis.
@@ -109,8 +114,14 @@ public:
         Pack<span> uniform;
         LATHE_LANES
         for (int i = 0; i < words_per_span; ++i) {
+#ifdef __CUDA_ARCH__
+            // The same values, from a byte permutation in place of a shift and a mask.
+            uniform[i] = from_bits(__byte_perm(bits[i], 0x43000000U, 0x7610)) - (128 - 0x1p-17F);
+            uniform[i + words_per_span] = from_bits(__byte_perm(bits[i], 0x43000000U, 0x7632)) - (128 - 0x1p-17F);
+#else
             uniform[i] = from_bits(0x3F800040U | ((bits[i] << 7U) & 0x007FFF80U)) - 1;
             uniform[i + words_per_span] = from_bits(0x3F800040U | ((bits[i] >> 9U) & 0x007FFF80U)) - 1;
+#endif
         }
         return uniform;
     }
@@ -151,6 +162,16 @@ namespace detail {
 template <class Q>
 concept TakesDraws = requires(const Q& quantizer, Span<const float> x, Rng rng) {
     quantizer.quantize(x, {nullptr, 0}, rng);
+};
+
+template <class Q>
+concept HasFormat = requires {
+    Q::format;
+};
+
+template <class Q>
+concept HasStochasticFlag = requires(Q& quantizer) {
+    quantizer.stochastic = true;
 };
 
 template <class Q>

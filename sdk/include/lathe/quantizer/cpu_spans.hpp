@@ -43,6 +43,47 @@ static_assert(span == lanes);
     }
 }
 
+// The same with a vector for each word of the counter, since AVX2 has too few lanes for a span's four counters.
+[[gnu::target("avx2"), gnu::noinline]] inline void draw_tile_avx2(const RoundingDraws::Counters& counters,
+                                                                  uint32_t* bits) {
+    using Wide = uint64_t __attribute__((vector_size(32)));
+    using Narrow = uint32_t __attribute__((vector_size(32)));
+    const uint64_t key = counters.draws.key(), high_words = counters.draws.high_words();
+    const auto low = static_cast<uint32_t>(key), high = static_cast<uint32_t>(key >> 32U);
+    const __m256i first_factor = _mm256_set1_epi64x(0xD2511F53), second_factor = _mm256_set1_epi64x(0xCD9E8D57);
+    constexpr int together = 4;
+    for (int64_t top = 0; top < span; top += together) {
+        // Each word lies in the low half of a 64-bit lane. What the high half holds does not matter.
+        Wide a[together], b[together], c[together], d[together];
+        LATHE_UNROLL
+        for (int i = 0; i < together; ++i) {
+            a[i] = Wide{0, 2, 1, 3} + (counters.first + counters.stride * static_cast<uint64_t>(top + i));
+            b[i] = a[i] >> 32U;
+            c[i] = Wide{} + high_words;
+            d[i] = Wide{} + (high_words >> 32U);
+        }
+        LATHE_UNROLL
+        for (uint32_t round = 0; round < 7; ++round) {
+            LATHE_UNROLL
+            for (int i = 0; i < together; ++i) {
+                const auto first = Wide(_mm256_mul_epu32(__m256i(a[i]), first_factor));
+                const auto second = Wide(_mm256_mul_epu32(__m256i(c[i]), second_factor));
+                a[i] = second >> 32U ^ b[i] ^ uint32_t{low + round * 0x9E3779B9U};
+                c[i] = first >> 32U ^ d[i] ^ uint32_t{high + round * 0xBB67AE85U};
+                b[i] = second;
+                d[i] = first;
+            }
+        }
+        LATHE_UNROLL
+        for (int i = 0; i < together; ++i) {
+            const auto ab = Wide(__builtin_shufflevector(Narrow(a[i]), Narrow(b[i]), 0, 8, 2, 10, 4, 12, 6, 14));
+            const auto cd = Wide(__builtin_shufflevector(Narrow(c[i]), Narrow(d[i]), 0, 8, 2, 10, 4, 12, 6, 14));
+            const Wide words[2] = {__builtin_shufflevector(ab, cd, 0, 4, 2, 6), __builtin_shufflevector(ab, cd, 1, 5, 3, 7)};
+            std::memcpy(bits + (top + i) * RoundingDraws::words_per_span, words, sizeof words);
+        }
+    }
+}
+
 // The next tile's lines lie too far apart for the hardware to foresee.
 inline void prefetch_span(const Array& array, int64_t offset) {
     const int64_t bytes = bits_of(array.dtype) / 8;
@@ -71,7 +112,9 @@ void quantize_tile(const SpanQuantizer<Q>& work, bool along_columns, const float
     if (work.clock) {
         const auto counters =
             (along_columns ? work.column_draws : work.row_draws).counters(*work.clock.template as<Clock>(), top, left);
-        cpu::vectors() == cpu::Vectors::avx512 ? draw_tile_avx512(counters, bits) : counters.template fill<span>(bits);
+        cpu::vectors() == cpu::Vectors::avx512 ? draw_tile_avx512(counters, bits)
+        : cpu::vectors() == cpu::Vectors::avx2 ? draw_tile_avx2(counters, bits)
+                                               : counters.template fill<span>(bits);
     }
     const bool more = left + 2 * int64_t{span} <= work.x.columns && top + span <= work.x.rows;
     for (int64_t i = 0; i < count; ++i) {
@@ -89,6 +132,8 @@ void quantize_tile(const SpanQuantizer<Q>& work, bool along_columns, const float
         work.write(along_columns, z, std::isnan(carried) ? work.to_carrier(z) : carried, draws, row, column);
     }
 }
+
+inline Survey survey_spans(const Signature& /*call*/) { return {}; }
 
 template <class Q>
 void run_spans(const Call& /*call*/, const SpanQuantizer<Q>& work) {

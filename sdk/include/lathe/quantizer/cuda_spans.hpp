@@ -1,4 +1,4 @@
-// How a GPU's threads share the spans of a quantizer's operand.
+// How a GPU's threads share the spans of a quantizer's operand: each takes one along a row, then one along a column.
 #pragma once
 
 #include <lathe/quantizer/rounding.hpp>
@@ -9,63 +9,92 @@ inline constexpr int tile_rows = 128;
 inline constexpr int tile_columns = 64;
 inline constexpr int tile_threads = tile_rows * tile_columns / span;
 
-template <bool along_column, class Q>
-__device__ void quantize_span(const SpanQuantizer<Q>& work, const Pack<span>& values, int64_t row, int64_t column) {
-    const Pack<span> z = work.rotated(values, work.rotation);
-    work.write(along_column, z, work.to_carrier(z),
-               work.draw(along_column ? work.column_draws : work.row_draws, row, column), row, column);
+// The quantizer is bound by its instructions, so the two common kinds of call have kernels without the rare branches.
+enum class SpanKernel { without_draws, with_philox, generic };
+
+inline std::string obstacle_to_tuning(const Signature& call) {
+    if (call.input(draws_input)) return "its random numbers come from memory";
+    if (call.attributes.get("flag_clipped", false)) return "it flags the clipped values";
+    return call.input(x_input).columns() % span != 0 ? text("its rows are no multiple of ", span, " wide") : "";
 }
 
-template <class Q>
-static __global__ void __launch_bounds__(tile_threads) quantize_rows_kernel(SpanQuantizer<Q> work) {
-    const int64_t offset = (int64_t{blockIdx.x} * tile_threads + threadIdx.x) * span;
-    if (offset >= work.x.size()) return;
-    const int64_t row = offset / work.x.columns;
-    const int64_t column = offset - row * work.x.columns;
-    quantize_span<false>(work, load_whole<span>(work.x, offset), row, column);
+inline Survey survey_spans(const Signature& call) {
+    const std::string obstacle = obstacle_to_tuning(call);
+    return {.path = obstacle.empty() ? "" : generic_kernel_path(obstacle)};
 }
 
-// Each thread takes one span along a row, and then one along a column.
-template <class Q>
-static __global__ void __launch_bounds__(tile_threads) quantize_tile_kernel(SpanQuantizer<Q> work, int tiles_across) {
-    // One word of padding after each span keeps both directions free of bank conflicts.
-    __shared__ float tile[tile_rows][tile_columns / span][span + 1];
-    const int64_t first_row = int64_t{blockIdx.x / tiles_across} * tile_rows;
-    const int64_t first_column = int64_t{blockIdx.x % tiles_across} * tile_columns;
-    const int thread = static_cast<int>(threadIdx.x);
+template <SpanKernel kind, bool along_column, class Q>
+__device__ void quantize_span(const SpanQuantizer<Q>& work, const Pack<span>& values, int row, int column) {
+    const Pack<span> z = work.rotation == span ? work.rotated(values, span) : work.rotated(values, work.rotation);
+    // A whole Hadamard transform spreads a value that is not finite over all of the span.
+    const float carried = work.rotation == span ? work.to_carrier(Pack<1>{z[0]}) : work.to_carrier(z);
+    Pack<span> draws = splat<span>(0);
+    if (kind == SpanKernel::with_philox || (kind == SpanKernel::generic && work.clock))
+        draws = (along_column ? work.column_draws : work.row_draws).at(*work.clock.template as<Clock>(), row, column);
+    if (kind == SpanKernel::generic && work.given_draws)
+        draws = load_whole<span>(work.given_draws, row * work.x.columns + column);
+    work.write(along_column, z, carried, draws, row, column);
+}
 
-    const int tile_row = thread / (tile_columns / span);
-    const int tile_span = thread % (tile_columns / span);
-    int64_t row = first_row + tile_row;
-    int64_t column = first_column + int64_t{tile_span} * span;
-    if (row < work.x.rows && column < work.x.columns) {
-        // Only an operand that is wanted along its columns alone can have rows that end within a span.
-        const int count = static_cast<int>(smaller<int64_t>(span, work.x.columns - column));
-        const Pack<span> values = load<span>(work.x, row * work.x.columns + column, count);
-        LATHE_UNROLL
-        for (int i = 0; i < span; ++i) tile[tile_row][tile_span][i] = values[i];
-        if (work.rows) quantize_span<false>(work, values, row, column);
+// The padding keeps both directions free of bank conflicts: four words after each span, and eight after each 32 rows.
+class SharedTile {
+public:
+    __device__ float* at(int row, int column) {
+        return &words_[row * row_words + row / span * 8 + column / span * (span + 4) + column % span];
     }
+    static constexpr int row_words = tile_columns / span * (span + 4);
+
+private:
+    alignas(16) float words_[tile_rows * row_words + tile_rows / span * 8];
+};
+
+template <SpanKernel kind, class Q>
+static __global__ void __launch_bounds__(tile_threads, (kind != SpanKernel::generic && HasFormat<Q> ? 3 : 2))
+    quantize_tile_kernel(SpanQuantizer<Q> work, int tiles_across) {
+    __shared__ SharedTile tile;
+    if constexpr (kind != SpanKernel::generic) work.flag_clipped = false;
+    if constexpr (kind != SpanKernel::generic && HasFormat<Q> && TakesDraws<Q> && HasStochasticFlag<Q>)
+        work.quantizer.stochastic = kind == SpanKernel::with_philox;
+    const auto rows = static_cast<int>(work.x.rows), columns = static_cast<int>(work.x.columns);
+    const auto first_row = static_cast<int>(blockIdx.x / tiles_across * tile_rows);
+    const auto first_column = static_cast<int>(blockIdx.x % tiles_across * tile_columns);
+
+    auto down = static_cast<int>(threadIdx.x / (tile_columns / span));
+    auto across = static_cast<int>(threadIdx.x % (tile_columns / span) * span);
+    if (first_row + down < rows && first_column + across < columns) {
+        const int64_t offset = int64_t{first_row + down} * columns + first_column + across;
+        // Only an operand that is wanted along its columns alone can have rows that end within a span.
+        const Pack<span> values = kind == SpanKernel::generic
+                                      ? load<span>(work.x, offset, smaller(int{span}, columns - first_column - across))
+                                      : load_whole<span>(work.x, offset);
+        if (work.columns) {
+            auto* shared = reinterpret_cast<float4*>(tile.at(down, across));
+            LATHE_UNROLL
+            for (int i = 0; i < span; i += 4) shared[i / 4] = {values[i], values[i + 1], values[i + 2], values[i + 3]};
+        }
+        if (work.rows) quantize_span<kind, false>(work, values, first_row + down, first_column + across);
+    }
+    if (!work.columns) return;
     __syncthreads();
 
-    const int top = thread / tile_columns * span;
-    const int tile_column = thread % tile_columns;
-    row = first_row + top;
-    column = first_column + tile_column;
-    if (row >= work.x.rows || column >= work.x.columns) return;
-    const auto down = [&](int i) { return tile[top + i][tile_column / span][tile_column % span]; };
-    quantize_span<true>(work, make_pack<span>(down), row, column);
+    // Neighbouring threads take the spans of one column, which are neighbours in the result.
+    down = static_cast<int>(threadIdx.x % (tile_rows / span) * span);
+    across = static_cast<int>(threadIdx.x / (tile_rows / span));
+    if (first_row + down >= rows || first_column + across >= columns) return;
+    const float* top = tile.at(down, across);
+    quantize_span<kind, true>(work, make_pack<span>([&](int i) { return top[i * SharedTile::row_words]; }),
+                              first_row + down, first_column + across);
 }
 
 template <class Q>
 void run_spans(const Call& call, const SpanQuantizer<Q>& work) {
-    if (!work.columns) {
-        const int64_t blocks = ceil_div(work.x.size(), int64_t{span} * tile_threads);
-        return cuda::launch(call, quantize_rows_kernel<Q>, blocks, tile_threads, work);
+    auto* kernel = quantize_tile_kernel<SpanKernel::without_draws, Q>;
+    if constexpr (TakesDraws<Q> || !HasFormat<Q>) {
+        if (work.clock) kernel = quantize_tile_kernel<SpanKernel::with_philox, Q>;
     }
+    if (!obstacle_to_tuning(call.signature).empty()) kernel = quantize_tile_kernel<SpanKernel::generic, Q>;
     const int64_t across = ceil_div(work.x.columns, tile_columns);
-    cuda::launch(call, quantize_tile_kernel<Q>, ceil_div(work.x.rows, tile_rows) * across, tile_threads, work,
-                 static_cast<int>(across));
+    cuda::launch(call, kernel, ceil_div(work.x.rows, tile_rows) * across, tile_threads, work, static_cast<int>(across));
 }
 
 }  // namespace lathe::detail

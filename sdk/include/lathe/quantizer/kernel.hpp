@@ -35,7 +35,7 @@ Launch prepare_quantizer(const Signature& signature) {
 template <class Q>
 Plugins quantizer_kernel(const std::string& op) {
     static_assert(std::is_trivially_copyable_v<Q>, "a quantizer is copied to the device");
-    return kernel({.op = op, .prepare = detail::prepare_quantizer<Q>});
+    return kernel({.op = op, .survey = detail::survey_spans, .prepare = detail::prepare_quantizer<Q>});
 }
 
 }  // namespace lathe

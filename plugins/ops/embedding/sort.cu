@@ -1,0 +1,16 @@
+#include <cub/device/device_radix_sort.cuh>
+#include <lathe/kernel/cuda_status.hpp>
+
+#include "sort.hpp"
+
+namespace lathe {
+
+void sort_pairs(const SortedPairs& pairs, void* workspace, void* stream) {
+    auto bytes = static_cast<size_t>(sort_workspace(pairs.count));  // CUB fails if they are too few
+    cuda::check(cub::DeviceRadixSort::SortPairs(workspace, bytes, pairs.keys, pairs.sorted_keys, pairs.values,
+                                                pairs.sorted_values, pairs.count, 0, pairs.bits,
+                                                static_cast<cudaStream_t>(stream)),
+                "sorting");
+}
+
+}  // namespace lathe

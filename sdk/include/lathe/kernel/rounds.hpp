@@ -1,0 +1,75 @@
+// An iteration in one launch, without a read by the host:
+//
+//   for_rounds(call, count, elements_each, body(team, item, round))
+//
+// It is for_teams, repeated for as long as the body returns true, which all items of a round must agree on. A round
+// sees all that the earlier ones have written.
+#pragma once
+
+#include <lathe/kernel.hpp>
+
+#if defined(LATHE_CUDA) && !defined(LATHE_CUDA_LAUNCH_TOGETHER)
+#include <cooperative_groups.h>
+#endif
+
+namespace lathe {
+
+#ifdef LATHE_CUDA
+
+namespace cuda {
+
+// A simulator brings its own of these two.
+#ifndef LATHE_CUDA_LAUNCH_TOGETHER
+#define LATHE_CUDA_LAUNCH_TOGETHER launch_together
+#define LATHE_CUDA_GRID_BARRIER cooperative_groups::this_grid().sync
+
+// With as many of the blocks as the GPU holds at once.
+template <class... Parameters>
+void launch_together(void (*kernel)(Parameters...), int64_t blocks, int threads, cudaStream_t stream,
+                     Parameters... arguments) {
+    int device = 0, multiprocessors = 0, each = 0;
+    check(cudaGetDevice(&device), "asking which GPU is in use");
+    check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "counting SMs");
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, 0), "sizing a launch");
+    void* addresses[] = {&arguments...};
+    const auto resident = static_cast<unsigned>(std::min(blocks, int64_t{multiprocessors} * each));
+    check(cudaLaunchCooperativeKernel(kernel, resident, threads, addresses, 0, stream), "launching a kernel");
+}
+#endif
+
+template <class Body>
+static __global__ void __launch_bounds__(max_team_threads) rounds_kernel(int64_t count, Body body) {
+    for (int round = 0;; ++round) {
+        bool more = false;
+        for (int64_t item = blockIdx.x; item < count; item += gridDim.x) more = body(this_team(), item, round);
+        if (!more) return;
+        LATHE_CUDA_GRID_BARRIER();
+    }
+}
+
+}  // namespace cuda
+
+template <class Body>
+void for_rounds(const Call& call, int64_t count, int64_t elements_each, Body body) {
+    using namespace cuda;
+    if (count == 0) return;
+    LATHE_CUDA_LAUNCH_TOGETHER(rounds_kernel<Body>, count, team_threads(elements_each),
+                               static_cast<cudaStream_t>(call.stream()), count, body);
+}
+
+#else
+
+template <class Body>
+void for_rounds(const Call& call, int64_t count, int64_t elements_each, Body body) {
+    bool more = count > 0;
+    for (int round = 0; more; ++round) {
+        for_teams(call, count, elements_each, [=, &more](const Team& team, int64_t item) {
+            const bool again = body(team, item, round);
+            if (item == 0) more = again;
+        });
+    }
+}
+
+#endif
+
+}  // namespace lathe

@@ -1,0 +1,16 @@
+/* The three calls of the NVIDIA driver with which cuDNN takes a kernel that it has compiled. */
+#include <stddef.h>
+
+static char handle;
+
+int cuLibraryLoadData(void** library) {
+    *library = &handle;
+    return 0;
+}
+
+int cuLibraryGetKernel(void** kernel) {
+    *kernel = &handle;
+    return 0;
+}
+
+int cuLibraryUnload(void* library) { return library == NULL; }
