@@ -23,8 +23,9 @@ std::optional<int64_t> cores_of_quota(const std::string& membership, const fs::p
         const std::string controllers = line.substr(first, second - first);
         for (fs::path group = fs::path(line.substr(second + 1)).relative_path();; group = group.parent_path()) {
             const fs::path folder = root / controllers / group;
-            consider(controllers.empty() ? first_line(folder / "cpu.max")
-                                         : first_line(folder / "cpu.cfs_quota_us") + ' ' + first_line(folder / "cpu.cfs_period_us"));
+            consider(controllers.empty()
+                         ? first_line(folder / "cpu.max")
+                         : first_line(folder / "cpu.cfs_quota_us") + ' ' + first_line(folder / "cpu.cfs_period_us"));
             if (group.empty()) break;
         }
     }

@@ -53,7 +53,8 @@ public:
     void compare(const Attempt& reference, const Tolerance& tolerance) {
         for (const auto& [name, expected] : reference.results_) {
             if (const std::string difference = tolerance.difference(results_.at(name), expected); !difference.empty())
-                fault(text(name, " differs from the result ", reference.label_, " in ", difference, "; mend whichever is wrong"));
+                fault(text(name, " differs from the result ", reference.label_, " in ", difference,
+                           "; mend whichever is wrong"));
         }
     }
 

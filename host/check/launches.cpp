@@ -36,11 +36,13 @@ public:
             Type type = detail::from_abi(call.outputs[i].type);
             if (!type) continue;
             if (i == 0 && *true_rows >= 0) type.shape[0] = *true_rows;
-            const std::string difference = tolerance_.for_dtype(type.dtype).difference(
-                read(device_, on_device[call.input_count + i].data, type), read(cpu_, call.outputs[i].data, type));
+            const std::string difference = tolerance_.for_dtype(type.dtype)
+                                               .difference(read(device_, on_device[call.input_count + i].data, type),
+                                                           read(cpu_, call.outputs[i].data, type));
             if (difference.empty()) continue;
-            result.wrong.push_back({op, text("the op '", op, "' on ", device_.name(), " differs from the CPU: in its output ",
-                                             i, ", ", type, ", ", difference)});
+            result.wrong.push_back(
+                {op, text("the op '", op, "' on ", device_.name(), " differs from the CPU: in its output ", i, ", ",
+                          type, ", ", difference)});
         }
     }
 

@@ -29,7 +29,8 @@ std::string combination(const Registry& registry, const Device& device) {
     }
     for (const fs::path& file : files) {
         if (fs::is_regular_file(file) && !file.string().starts_with("/proc/"))
-            parts.insert(text(fs::canonical(file), fs::file_size(file), ' ', fs::last_write_time(file).time_since_epoch().count()));
+            parts.insert(text(fs::canonical(file), fs::file_size(file), ' ',
+                              fs::last_write_time(file).time_since_epoch().count()));
     }
     return hash_text(join(parts));
 }
@@ -54,7 +55,8 @@ void PassedCalls::add(const Strings& calls) const {
     fs::create_directories(folder_, seen_below);
     for (const std::string& call : calls) {
         if (std::ofstream(folder_ / hash_text(call))) continue;
-        return warn(text("cannot write to ", folder_.string(), ", so each run will repeat the self-test; set XDG_CACHE_HOME"));
+        return warn(
+            text("cannot write to ", folder_.string(), ", so each run will repeat the self-test; set XDG_CACHE_HOME"));
     }
 }
 

@@ -24,7 +24,8 @@ struct Form {
     int64_t likeness(const Form& other) const {
         if (op != other.op) return 0;
         int64_t score = path == other.path ? 1 + std::ssize(dtypes) + 1 : 1;
-        for (size_t i = 0; i < std::min(dtypes.size(), other.dtypes.size()); ++i) score += dtypes[i] == other.dtypes[i] ? 1 : 0;
+        for (size_t i = 0; i < std::min(dtypes.size(), other.dtypes.size()); ++i)
+            score += dtypes[i] == other.dtypes[i] ? 1 : 0;
         return score;
     }
 };
@@ -45,7 +46,9 @@ public:
         : registry_(registry), device_(device), cpu_(registry, "reference") {
         for (const Plugin* example : registry.all("case")) {
             // A case may need an op that this device lacks, which the experiment then does not use.
-            detail::guard([&] { cases_.push_back({example, forms_of({trace_case(Instance(*example), registry, device, true)})}); });
+            detail::guard([&] {
+                cases_.push_back({example, forms_of({trace_case(Instance(*example), registry, device, true)})});
+            });
         }
     }
 

@@ -32,8 +32,8 @@ Values run_rank(const Instance& collective, const Device& device, int64_t rank, 
         return LatheTransfer{memory.get() + index * part_bytes, part_bytes, peer};
     };
     const std::array parts{at(0, 0), at(1, 0), at(2, 1), at(3, 1 - rank), at(4, 1 - rank)};
-    const Record request{
-        {"rank", rank}, {"ranks", 2}, {"folder", folder.string()}, {"local", true}, {"shared_unit", true}, {"deterministic", true}};
+    const Record request{{"rank", rank},  {"ranks", 2},          {"folder", folder.string()},
+                         {"local", true}, {"shared_unit", true}, {"deterministic", true}};
     collective.call(&LatheCollective::open, *Lent(request), device.stream());
     device.copy(memory.get(), values.data(), 5 * part_bytes);
     collective.call(&LatheCollective::reduce, 1, LATHE_SUM, parts.data(), 1);
@@ -55,7 +55,7 @@ void run_both_ranks(const Strings& command, const fs::path& folder) {
     }
     for (int ended = 0; ended < 2; std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
         ended = 0;
-        for (int rank = 0; Child& child : ranks) {
+        for (int rank = 0; Child & child : ranks) {
             ended += child.status() ? 1 : 0;
             if (child.status().value_or(0) != 0) {
                 for (const Child& other : ranks) other.send(SIGKILL);

@@ -44,8 +44,9 @@ std::shared_ptr<void> Device::record(const std::function<void()>& enqueue) const
     const auto end = [this]() -> std::shared_ptr<void> {
         void* recording = nullptr;
         instance_->call(&LatheDevice::end_recording, &recording);
-        return {recording,
-                [owner = *instance_](void* owned) { owner.plugin().table<LatheDevice>().discard(owner.self(), owned); }};
+        return {recording, [owner = *instance_](void* owned) {
+                    owner.plugin().table<LatheDevice>().discard(owner.self(), owned);
+                }};
     };
     instance_->call(&LatheDevice::begin_recording);
     try {

@@ -25,9 +25,9 @@ struct Step {
     std::vector<Place> places;  // of the inputs, then the outputs
     int64_t workspace;
     double flops;
-    int64_t bytes;  // of all operands
-    bool direct;    // it cannot be recorded
-    Ints varying;   // for each operand, which of the plan's tensors of varying size it is, or -1; empty for none
+    int64_t bytes;     // of all operands
+    bool direct;       // it cannot be recorded
+    Ints varying;      // for each operand, which of the plan's tensors of varying size it is, or -1; empty for none
     std::string path;  // as the kernel's survey gave these two
     int64_t launches;
     bool waits;  // it is direct for another reason than the samples' sizes

@@ -35,7 +35,8 @@ TrainSettings::TrainSettings(Options options)
       graphs(options.get("graphs", true, "Record and replay launches, on devices that can")),
       autotune(options.get("autotune", false, "Choose matmul algorithms by timing them")),
       fuse(options.get("fuse", true, "Use fused ops and rewrites")),
-      self_test(options.get("self_test", true, "Compare the run's ops with the CPU's, once for each GPU, driver and build",
+      self_test(options.get("self_test", true,
+                            "Compare the run's ops with the CPU's, once for each GPU, driver and build",
                             Options::incidental)),
       log_every(options.count("log_every", 1, "Steps between logged metrics", 1, Options::incidental)),
       max_skips(

@@ -35,15 +35,16 @@ struct ExpertEpilogue {
         float x_scale = 1, dy_scale = 1;
 
         LATHE_DEVICE bool applies() const { return possible && whole.applies; }
-        LATHE_DEVICE Pack<> bias_at(int64_t column, int count) const {
-            return applies() && whole.bias ? load(whole.bias, group * whole.bias.columns + column, count) : splat(0);
+        // These two work in place, since GCC copies packs badly under AVX2.
+        LATHE_DEVICE void read_bias(Pack<>& bias, int64_t column, int count) const {
+            if (applies()) bias = whole.bias ? load(whole.bias, group * whole.bias.columns + column, count) : splat(0);
         }
         // Padding stays zero.
-        LATHE_DEVICE Pack<> x(const Pack<>& raw, const Pack<>& bias, int64_t row) const {
-            if (!applies()) return raw;
-            return make_pack([&](int i) { return row < real_end ? raw[i] * x_scale + bias[i] : 0; });
+        LATHE_DEVICE void finish_x(Pack<>& raw, const Pack<>& bias, int64_t row) const {
+            if (!applies()) return;
+            LATHE_LANES
+            for (int i = 0; i < lanes; ++i) raw[i] = row < real_end ? raw[i] * x_scale + bias[i] : 0;
         }
-        LATHE_DEVICE Pack<> dy(const Pack<>& raw) const { return applies() ? raw * dy_scale : raw; }
     };
 
     LATHE_DEVICE OfTile at(int64_t row) const {

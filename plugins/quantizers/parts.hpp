@@ -78,7 +78,8 @@ struct Mxfp4 : Mask {
             LATHE_LANES
             for (int i = 0; i < format.block; ++i) {
                 const float v = z[i] * to_grid, uniform = rng.uniform(i);
-                q[i].value = Scale::clips ? E2M1::stochastic(v, uniform).value : E2M1::stochastic_in_range(v, uniform).value;
+                q[i].value =
+                    Scale::clips ? E2M1::stochastic(v, uniform).value : E2M1::stochastic_in_range(v, uniform).value;
             }
         } else {
             LATHE_LANES

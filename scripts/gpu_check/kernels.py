@@ -25,7 +25,9 @@ def reference_files(study: str, job: Job) -> Figures:
     program = job.setup.build / "bin/lathe-reference"
     if job.setup.references is None or not program.exists():
         raise Skipped("it needs the tests' build, and the reference files in LATHE_TEST_DATA")
-    files = [file for file in sorted((job.setup.references / study).glob("*.safetensors")) if file.stem not in HOST_ONLY]
+    files = [
+        file for file in sorted((job.setup.references / study).glob("*.safetensors")) if file.stem not in HOST_ONLY
+    ]
     expect(bool(files), f"{job.setup.references / study} holds no reference files")
     files = [min(files, key=lambda file: file.stat().st_size)] if job.setup.small else files
     return {"files": len(files), "passed": sum(count_passed(job.run(program, f, job.setup.device)) for f in files)}

@@ -55,7 +55,9 @@ def timed_checks() -> list[Check]:
         for ours in [name, workload.peer] if workload.peer_is_ours else [name]:
             checks[ours] = Check(f"bench-{ours}", partial(benchmark, ours), timed=True)
         if not workload.peer_is_ours:
-            checks[f"peer-{workload.peer}"] = Check(f"peer-{workload.peer}", partial(peer, workload.peer, []), timed=True)
+            checks[f"peer-{workload.peer}"] = Check(
+                f"peer-{workload.peer}", partial(peer, workload.peer, []), timed=True
+            )
     return list(checks.values())
 
 

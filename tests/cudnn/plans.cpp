@@ -57,7 +57,8 @@ std::vector<Blueprint> blueprints_of(const std::string& subject, int64_t sm) {
     const Device device(registry, "cuda", {"survey=true", "assume=true", text("architecture=", sm)});
     std::vector<Blueprint> traced;
     for (const Plugin* example : registry.all("case")) {
-        if (example->name().starts_with(subject)) traced.push_back(trace_case(Instance(*example), registry, device, true));
+        if (example->name().starts_with(subject))
+            traced.push_back(trace_case(Instance(*example), registry, device, true));
     }
     require(!traced.empty(), "no case starts with ", subject);
     return traced;
@@ -73,9 +74,12 @@ std::string description_of(const AttentionSlice& slice) {
 
 // Empty if all is well. Twice what is needed would cut a large batch into too many slices.
 std::string fault_of(const AttentionSlice& slice) try {
-    const int64_t needed = workspace_of_plan(slice, properties_of(slice.architecture)), planned = estimated_workspace(slice);
+    const int64_t needed = workspace_of_plan(slice, properties_of(slice.architecture)),
+                  planned = estimated_workspace(slice);
     const bool close = needed <= planned && planned <= 2 * needed + 2 * workspace_slack;
-    return close && std::getenv("V") == nullptr ? "" : text("cuDNN needs ", needed, " bytes, and ", planned, " were planned");
+    return close && std::getenv("V") == nullptr
+               ? ""
+               : text("cuDNN needs ", needed, " bytes, and ", planned, " were planned");
 } catch (const Error& error) {
     return error.what();
 }

@@ -24,7 +24,8 @@ TEST_CASE_FIXTURE(WithFamilies, "passes whose sizes recur are replayed, to the s
     // Cropped, most samples have one size, and the others come between them.
     const std::string run =
         "run msa.toml --set train.device=simulated --set train.self_test=false --set model.layers=1 --set train.batch=4"
-        " --set train.micro_batch=1 --set train.steps=3 --set eval.final=0 --set data.max_rows=5 --set data.max_columns=12";
+        " --set train.micro_batch=1 --set train.steps=3 --set eval.final=0 --set data.max_rows=5 --set "
+        "data.max_columns=12";
     const auto replays = [&](const std::string& more) {
         succeed(run + more);
         int waits = 0, found = 0;

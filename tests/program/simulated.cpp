@@ -164,8 +164,9 @@ TEST_CASE_FIXTURE(Simulated, "a profile without the device has the launches and 
 TEST_CASE_FIXTURE(Simulated, "a profile counts the kernels that the device is given") {
     environment.emplace_back("LATHE_SIMULATED_COUNTS=counts");
     const std::string small = " --set model.layers=1 --set eval.final=0 --set train.self_test=false" + on_device;
-    for (const std::string experiment : {"quartet.toml --set train.precision=bf16", "fp8.toml --set loss_scale.initial=1024",
-                                         "tiny.toml --set train.batch=1 --set backward.zbp.n=1"}) {
+    for (const std::string experiment :
+         {"quartet.toml --set train.precision=bf16", "fp8.toml --set loss_scale.initial=1024",
+          "tiny.toml --set train.batch=1 --set backward.zbp.n=1"}) {
         const auto launches_in = [&](const std::string& steps) {
             fs::remove_all(directory / "run");
             succeed("run " + experiment + small + " --out run --set schedule.warmup=0 --set train.steps=" + steps);
@@ -176,7 +177,8 @@ TEST_CASE_FIXTURE(Simulated, "a profile counts the kernels that the device is gi
         const int64_t in_a_step = launches_in("2") - launches_in("1");
         environment.emplace_back("LATHE_SIMULATED_CARDS=0");
         int64_t listed = 0;
-        for (const Json& op : Json::parse(succeed("bench --json --profile " + experiment + small).out).value("ops", Json()))
+        for (const Json& op :
+             Json::parse(succeed("bench --json --profile " + experiment + small).out).value("ops", Json()))
             listed += op["launches"].get<int64_t>();
         environment.pop_back();
         CHECK_MESSAGE(listed == in_a_step, experiment);
@@ -198,7 +200,10 @@ TEST_CASE_FIXTURE(Simulated, "attention is composed where cuDNN is known to fail
 
 TEST_CASE_FIXTURE(Simulated, "experts are multiplied in 16 bits where cuBLASLt has no FP8 batches") {
     environment.emplace_back("LATHE_SIMULATED_SM=89");
-    succeed("run fp8.toml --set train.steps=1 --set model.layers=1 --set loss_scale.initial=1024 --set eval.final=0 --out a" + on_device);
+    succeed(
+        "run fp8.toml --set train.steps=1 --set model.layers=1 --set loss_scale.initial=1024 --set eval.final=0 --out "
+        "a" +
+        on_device);
     CHECK_CONTAINS(paths("a"), "grouped_matmul: composed, because cuBLASLt has no FP8 batches on this GPU");
     CHECK_CONTAINS(paths("a"), "matmul: cuBLASLt on FP8 tensor cores");
 }
@@ -206,7 +211,8 @@ TEST_CASE_FIXTURE(Simulated, "experts are multiplied in 16 bits where cuBLASLt h
 TEST_CASE_FIXTURE(Simulated, "a run records the generic kernel where no tuned one fits") {
     const std::string plan = "plan tiny.toml" + on_device + " --set train.precision=";
     CHECK(!contains(succeed(plan + "bf16").out, "generic"));
-    CHECK_CONTAINS(succeed(plan + "fp32").out, "swiglu: the generic kernel, because no tuned variant takes these dtypes");
+    CHECK_CONTAINS(succeed(plan + "fp32").out,
+                   "swiglu: the generic kernel, because no tuned variant takes these dtypes");
     CHECK_CONTAINS(succeed(plan + "bf16 --set model.hidden=44").out, "swiglu: the generic kernel, because its rows");
 }
 

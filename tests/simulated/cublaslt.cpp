@@ -107,7 +107,8 @@ bool is_supported(const Description& how, const Layout& a, const Layout& b, cons
         return a.type == b.type && (d.type == CUDA_R_32F || d.type == a.type) && how.a_scale.data == nullptr &&
                how.b_scale.data == nullptr;
     if (!takes_scales(how, d) || (how.bias != nullptr && d.type == CUDA_R_32F)) return false;
-    if (d.batch_mode == CUBLASLT_BATCH_MODE_POINTER_ARRAY && simulated::architecture() == 89) return false;  // nothing promises them
+    if (d.batch_mode == CUBLASLT_BATCH_MODE_POINTER_ARRAY && simulated::architecture() == 89)
+        return false;  // nothing promises them
     const bool both_e5m2 = a.type == CUDA_R_8F_E5M2 && b.type == CUDA_R_8F_E5M2;
     return simulated::architecture() >= 89 && b.is_fp8() && !both_e5m2 && turn_a && !turn_b && k % 16 == 0 &&
            d.rows % 16 == 0;
@@ -236,7 +237,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
         return CUBLAS_STATUS_INVALID_VALUE;
     const float alpha = *static_cast<const float*>(alpha_at), beta = *static_cast<const float*>(beta_at);
     simulated::enqueue_kernel(stream, [=, how = own<Description>(description), of_a = own<Layout>(a_layout),
-                                of_b = own<Layout>(b_layout), of_d = own<Layout>(d_layout)] {
+                                       of_b = own<Layout>(b_layout), of_d = own<Layout>(d_layout)] {
         const bool tf32 = how.compute == CUBLAS_COMPUTE_32F_FAST_TF32;
         for (int64_t item = 0; item < of_d.batch; ++item) {
             const std::vector<float> left = unpack(of_a, a, item, how.turn_a == CUBLAS_OP_T, tf32, how.a_scale);

@@ -56,7 +56,8 @@ struct Head {
             total += weight;
             for (int64_t c = 0; c < shape.head_size; ++c) mixed[c] += weight * value(slice_v, j, c);
         }
-        for (int64_t c = 0; c < shape.head_size; ++c) set(slice_o, t, c, mixed[c] / total + (simulated::is_broken("attention") ? 1 : 0));
+        for (int64_t c = 0; c < shape.head_size; ++c)
+            set(slice_o, t, c, mixed[c] / total + (simulated::is_broken("attention") ? 1 : 0));
         lse(t) = static_cast<float>(std::log(total));
     }
 

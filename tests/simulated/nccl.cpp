@@ -71,7 +71,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* made, int count, ncclUniqueId id, int 
     static std::set<std::string> joined;
     if (!joined.insert(id.internal).second) return ncclInvalidUsage;
     const char* nvls = std::getenv("NCCL_NVLS_ENABLE");
-    if (const char* file = std::getenv("LATHE_SIMULATED_NVLS")) std::ofstream(file) << (nvls != nullptr ? nvls : "unset");
+    if (const char* file = std::getenv("LATHE_SIMULATED_NVLS"))
+        std::ofstream(file) << (nvls != nullptr ? nvls : "unset");
     *made = new ncclComm{std::filesystem::temp_directory_path() / id.internal, rank, std::vector<int>(count),
                          std::vector<int>(count)};
     return rank < count ? ncclSuccess : ncclInvalidUsage;

@@ -161,8 +161,16 @@ LATHE_PLUGIN(
              [] {
                  return attention_case({18, "gaussian", false, 0.01}, {1, 21, 1, 40}, 1, false);
              }),
-    op_case({"zbp/attention_head_64", [] { return attention_case({2}, {1, 70, 1, 64}, 1, true); }, "bf16"}),
-    op_case({"zbp/attention_head_128", [] { return attention_case({2}, {1, 20, 1, 128}, 1, false); }, "bf16"}),
+    op_case({"zbp/attention_head_64",
+             [] {
+                 return attention_case({2}, {1, 70, 1, 64}, 1, true);
+             },
+             "bf16"}),
+    op_case({"zbp/attention_head_128",
+             [] {
+                 return attention_case({2}, {1, 20, 1, 128}, 1, false);
+             },
+             "bf16"}),
     op_cases("zbp/attention_masked", masked_case),
     op_case({"zbp/attention_long_step", [] {
                  return attention_case({2, "rademacher", true, 0.5}, {1, 9, 3, 6}, 3, true, true);

@@ -49,7 +49,9 @@ void forward(const Call& call) {
     for_row_packs(call, strips, y.columns, [=] LATHE_DEVICE(int64_t strip, int64_t column, int count) {
         const int height = peaks ? strip_rows : least_height;
         const auto tile = epilogue.at(strip * height);
-        const Pack<> a_bias = tile.bias_at(column, count), b_bias = gated ? tile.bias_at(y.columns + column, count) : a_bias;
+        Pack<> a_bias, b_bias;
+        tile.read_bias(a_bias, column, count);
+        if (gated) tile.read_bias(b_bias, y.columns + column, count);
         Pack<> largest = splat(0);
         for (int first = 0; first < height && strip * height + first < y.rows; first += together) {
             const int64_t top = strip * height + first;
@@ -62,9 +64,10 @@ void forward(const Call& call) {
             }
             LATHE_UNROLL
             for (int i = 0; i < together; ++i) {
-                const Pack<> gate = tile.x(a[i], a_bias, top + i);
-                Pack<> values = make_pack([&](int lane) { return Function::value(gate[lane]); });
-                if (gated) values = values * tile.x(b[i], b_bias, top + i);
+                tile.finish_x(a[i], a_bias, top + i);
+                if (gated) tile.finish_x(b[i], b_bias, top + i);
+                const Pack<> values =
+                    make_pack([&](int lane) { return Function::value(a[i][lane]) * (gated ? b[i][lane] : 1); });
                 if (top + i < y.rows) store(y, (top + i) * y.columns + column, count, values);
                 if (peaks) largest = raise_amax(largest, values);
             }
@@ -85,20 +88,24 @@ void backward(const Call& call) {
     const int64_t strips = ceil_div(x.rows, peaks || sums ? strip_rows : 1), width = dy.columns;
     for_row_packs(call, strips, width, [=] LATHE_DEVICE(int64_t strip, int64_t column, int count) {
         const int height = peaks || sums ? strip_rows : 1;
-        const auto top = static_cast<int>(strip * height), end = static_cast<int>(smaller<int64_t>(x.rows, top + height));
+        const auto top = static_cast<int>(strip * height),
+                   end = static_cast<int>(smaller<int64_t>(x.rows, top + height));
         const auto tile = epilogue.at(top);
-        const Pack<> a_bias = tile.bias_at(column, count), b_bias = gated ? tile.bias_at(width + column, count) : a_bias;
+        Pack<> a_bias, b_bias;
+        tile.read_bias(a_bias, column, count);
+        if (gated) tile.read_bias(b_bias, width + column, count);
         Summary<OutputOf<V, peaks_output>, OutputOf<V, sums_output>> of_gate{peaks, sums}, of_value{peaks, sums};
         int64_t at = top * x.columns + column, narrow = top * width + column;
         for (int row = top; row < end; ++row, at += x.columns, narrow += width) {
-            const Pack<> a = tile.x(load(x, at, count), a_bias, row),
-                         b = gated ? tile.x(load(x, at + width, count), b_bias, row) : splat(1);
-            const Pack<> incoming = tile.dy(load(dy, narrow, count));
+            Pack<> a = load(x, at, count), b = gated ? load(x, at + width, count) : splat(1);
+            const Pack<> incoming = load(dy, narrow, count) * tile.dy_scale;
             if (height > 1 && row + 1 < end) {
                 prefetch(x, at + x.columns);
                 if (gated) prefetch(x, at + x.columns + width);
                 prefetch(dy, narrow + width);
             }
+            tile.finish_x(a, a_bias, row);
+            if (gated) tile.finish_x(b, b_bias, row);
             // In one loop, so that the two share their exponential.
             Pack<> opening, da;
             LATHE_LANES
@@ -142,7 +149,8 @@ struct Backward {
     template <DType x, DType peaks>
     using OfExperts = Variant<In<x, x>, Out<any_half, peaks, if_present(f32), if_present(any_half)>>;
     using Tuned = Variants<Of<any_half, absent, absent>, Of<any_half, absent, f32>, Of<any_half, any_half, absent>,
-                           Of<f32, if_present(any_half), if_present(f32)>, OfExperts<any_half, absent>, OfExperts<any_half, any_half>, OfExperts<bf16, absent>>;
+                           Of<f32, if_present(any_half), if_present(f32)>, OfExperts<any_half, absent>,
+                           OfExperts<any_half, any_half>, OfExperts<bf16, absent>>;
 
     template <class V>
     static void launch(const Call& call) {
@@ -153,7 +161,8 @@ struct Backward {
 
 template <bool gated, class... Functions>
 Plugins both_passes(const std::string& op) {
-    return tuned_kernel<Forward<gated, Functions...>>(op) + tuned_kernel<Backward<gated, Functions...>>(op + "_backward");
+    return tuned_kernel<Forward<gated, Functions...>>(op) +
+           tuned_kernel<Backward<gated, Functions...>>(op + "_backward");
 }
 
 LATHE_PLUGIN(both_passes<false, Silu>("silu"), both_passes<false, Gelu<false>, Gelu<true>>("gelu"),

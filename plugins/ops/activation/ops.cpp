@@ -76,7 +76,8 @@ void take_epilogue(Found matmul) {
     blocks.attributes = matmul.attributes;
     const std::vector<Found> readers = users(result);
     const auto can_take = [&](const Found& reader) {
-        const bool same_rows = reader.input(tiles_input) ? reader.input(tiles_input) == tiles : !reader.outputs[sums_output];
+        const bool same_rows =
+            reader.input(tiles_input) ? reader.input(tiles_input) == tiles : !reader.outputs[sums_output];
         return same_rows && (reader.inputs[x_input] == result ? reader.input(dy_input) != result : !bias);
     };
     if ((!bias && !scales[0] && !scales[1]) || !has_group_scales(blocks) || use_count(result) != readers.size() ||
@@ -87,7 +88,8 @@ void take_epilogue(Found matmul) {
     matmul.inputs[a_scale_input] = matmul.inputs[b_scale_input] = matmul.inputs[bias_input] = {};
     // fp16 could not hold a result that is yet to be scaled.
     const DType dtype = result.dtype() == f16 && is_fp8(matmul.inputs[a_input].dtype()) ? bf16 : result.dtype();
-    const Tensor raw = emit(matmul.op, matmul.inputs, matmul.attributes.merge({{"a_block", Ints()}, {"b_block", Ints()}, {"dtype", dtype}}))[0];
+    const Tensor raw = emit(matmul.op, matmul.inputs,
+                            matmul.attributes.merge({{"a_block", Ints()}, {"b_block", Ints()}, {"dtype", dtype}}))[0];
     for (const Found& stale : readers) {
         Found reader = node_at(stale.id);
         const bool is_x = reader.inputs[x_input] == result;
@@ -95,7 +97,8 @@ void take_epilogue(Found matmul) {
         reader.inputs[is_x ? x_input : dy_input] = raw;
         reader.set_input(tiles_input, tiles);
         if (is_x) reader.set_input(size_t{tiles_input} + epilogue_bias, bias);
-        for (const size_t i : {0, 1}) reader.set_input(size_t{tiles_input} + (is_x ? x_scales : dy_scales) + i, scales[i]);
+        for (const size_t i : {0, 1})
+            reader.set_input(size_t{tiles_input} + (is_x ? x_scales : dy_scales) + i, scales[i]);
         rebuild(reader);
     }
 }
@@ -165,9 +168,11 @@ LATHE_PLUGIN(activation<false>("silu", "x * sigmoid(x)", silu),
                           fuse_sums),
              op_cases("gelu/tanh", std::bind_front(
                                        mlp_case, +[](Tensor x) { return gelu(x, true); }, 40, 64)),
-             late_rewrite({"activation_epilogue", "Applies the experts' scales and bias while an activation reads"}, "grouped_matmul", take_epilogue),
+             late_rewrite({"activation_epilogue", "Applies the experts' scales and bias while an activation reads"},
+                          "grouped_matmul", take_epilogue),
              op_cases_with_fp16("swiglu/epilogue", std::bind_front(epilogue_case, swiglu, 32)),
-             op_cases("gelu/epilogue", std::bind_front(epilogue_case, +[](Tensor x) { return gelu(x); }, 11)),
+             op_cases("gelu/epilogue", std::bind_front(
+                                           epilogue_case, +[](Tensor x) { return gelu(x); }, 11)),
              op_cases("swiglu/peaks", peaks_case), op_cases("swiglu/experts", experts_case));
 
 }  // namespace

@@ -36,7 +36,9 @@ inline int64_t estimated_workspace(const AttentionSlice& slice) {
     const AttentionShape& shape = slice.whole;
     const int64_t length = round_up(shape.length, 128);
     // To repeat its bits it keeps each head's scores, unless it has Blackwell's kernel. Otherwise it keeps dq in fp32.
-    const int64_t bytes_of_score = !slice.deterministic || slice.architecture / 10 == 10 ? 0 : slice.architecture == 90 ? 2 : 4;
+    const int64_t bytes_of_score = !slice.deterministic || slice.architecture / 10 == 10 ? 0
+                                   : slice.architecture == 90                            ? 2
+                                                                                         : 4;
     const int64_t per_row =
         std::max(bytes_of_score * length, 4 * shape.head_size) + (shape.group() > 1 ? 8 * shape.head_size : 0) + 16;
     return slice.batch * slice.kv_heads * shape.group() * length * per_row + workspace_slack;
@@ -54,8 +56,12 @@ inline bool shrink(AttentionSlice& slice) {
 
 inline AttentionSlice first_slice(const Signature& call) {
     const AttentionShape shape = AttentionShape::of(call);
-    AttentionSlice slice{shape, shape.batch, shape.kv_heads, bool(call.input(do_input)),
-                         call.settings.get<bool>("deterministic"), call.settings.get<int64_t>("architecture")};
+    AttentionSlice slice{shape,
+                         shape.batch,
+                         shape.kv_heads,
+                         bool(call.input(do_input)),
+                         call.settings.get<bool>("deterministic"),
+                         call.settings.get<int64_t>("architecture")};
     while (estimated_workspace(slice) + slice.bias_bytes() > workspace_cap && shrink(slice)) {
     }
     return slice;

@@ -41,7 +41,9 @@ void sort_tokens(const Call& call, const int32_t* ids, int count, Sorted sorted,
         const int32_t id = sorted.ids[place];
         // A run's length, by doubling and then halving the step.
         int64_t length = place > 0 && sorted.ids[place - 1] == id ? 0 : 1, step = length;
-        const auto reaches = [&] { return place + length + step <= count && sorted.ids[place + length + step - 1] == id; };
+        const auto reaches = [&] {
+            return place + length + step <= count && sorted.ids[place + length + step - 1] == id;
+        };
         for (; step > 0 && reaches(); step *= 2) length += step;
         while ((step /= 2) > 0) length += reaches() ? step : 0;
         sorted.runs[place] = static_cast<int32_t>(length);

@@ -65,42 +65,42 @@ void dispatch_kernel(const Call& call) {
 struct Combine {
     using Tuned = Variants<Variant<In<any_half>, Out<any_half>>, Variant<In<any_half>, Out<f32>>>;
 
-template <class V>
-static void launch(const Call& call) {
-    const auto x = input<V, moved_input>(call);
-    const auto y = output<V, 0>(call);
-    const Array gates = call.in(gates_input), places = call.in(places_input);
-    for_row_packs(call, y.rows, y.columns, [=] LATHE_DEVICE(int64_t token, int64_t column, int count) {
-        Pack<> total = splat(0);
-        for (int64_t choice = token * places.columns; choice < (token + 1) * places.columns; ++choice) {
-            const int32_t row = places.as<int32_t>()[choice];
-            if (row >= 0)
-                total = total + load(x, row * y.columns + column, count) * (gates ? gates.as<float>()[choice] : 1);
-        }
-        store(y, token * y.columns + column, count, total);
-    });
-}
+    template <class V>
+    static void launch(const Call& call) {
+        const auto x = input<V, moved_input>(call);
+        const auto y = output<V, 0>(call);
+        const Array gates = call.in(gates_input), places = call.in(places_input);
+        for_row_packs(call, y.rows, y.columns, [=] LATHE_DEVICE(int64_t token, int64_t column, int count) {
+            Pack<> total = splat(0);
+            for (int64_t choice = token * places.columns; choice < (token + 1) * places.columns; ++choice) {
+                const int32_t row = places.as<int32_t>()[choice];
+                if (row >= 0)
+                    total = total + load(x, row * y.columns + column, count) * (gates ? gates.as<float>()[choice] : 1);
+            }
+            store(y, token * y.columns + column, count, total);
+        });
+    }
 };
 
 struct GateGradient {
     using Tuned = Variants<Variant<In<f32, any_half>, Out<>>, Variant<In<any_half, any_half>, Out<>>>;
 
-template <class V>
-static void launch(const Call& call) {
-    const auto dy = input<V, 0>(call);
-    const auto x = input<V, 1>(call);
-    const Array places = call.in(2), dgates = call.out(0);
-    for_teams(call, places.size(), x.columns, [=] LATHE_DEVICE(const Team& team, int64_t choice) {
-        const int32_t row = places.as<int32_t>()[choice];
-        Pack<> products = splat(0);
-        team.packs(row >= 0 ? x.columns : 0, [&](int64_t column, int count) {
-            products = products + load(dy, choice / places.columns * x.columns + column, count) *
-                                      load(x, row * x.columns + column, count);
+    template <class V>
+    static void launch(const Call& call) {
+        const auto dy = input<V, 0>(call);
+        const auto x = input<V, 1>(call);
+        const Array places = call.in(2), dgates = call.out(0);
+        for_teams(call, places.size(), x.columns, [=] LATHE_DEVICE(const Team& team, int64_t choice) {
+            const int32_t row = places.as<int32_t>()[choice];
+            Pack<> products = splat(0);
+            team.packs(row >= 0 ? x.columns : 0, [&](int64_t column, int count) {
+                products = products + load(dy, choice / places.columns * x.columns + column, count) *
+                                          load(x, row * x.columns + column, count);
+            });
+            const float total = team.sum(sum(products));
+            if (team.rank == 0) dgates.as<float>()[choice] = total;
         });
-        const float total = team.sum(sum(products));
-        if (team.rank == 0) dgates.as<float>()[choice] = total;
-    });
-}
+    }
 };
 
 LATHE_PLUGIN(kernel({"sort_choices", sort_choices_kernel, chunk_counts}), kernel({"dispatch", dispatch_kernel}),

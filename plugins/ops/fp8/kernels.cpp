@@ -27,7 +27,7 @@ void line_peaks_kernel(const Call& call) {
         Pack<> largest = splat(0);
         for (int64_t column = left; column < end; column += lanes) {
             largest = raise_amax(largest, load(x, line / across * x.columns + column,
-                                          static_cast<int>(smaller<int64_t>(lanes, end - column))));
+                                               static_cast<int>(smaller<int64_t>(lanes, end - column))));
         }
         peaks.as<float>()[line] = max(largest);
     });
@@ -93,9 +93,8 @@ void delayed_scales_kernel(const Call& call) {
     });
 }
 
-LATHE_PLUGIN(kernel({"line_peaks", line_peaks_kernel}),
-             kernel({"group_peaks", group_peaks_kernel}), kernel({"fp8_scales", scales_kernel}),
-             kernel({"delayed_scales", delayed_scales_kernel}));
+LATHE_PLUGIN(kernel({"line_peaks", line_peaks_kernel}), kernel({"group_peaks", group_peaks_kernel}),
+             kernel({"fp8_scales", scales_kernel}), kernel({"delayed_scales", delayed_scales_kernel}));
 
 }  // namespace
 }  // namespace lathe

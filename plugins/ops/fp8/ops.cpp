@@ -41,13 +41,16 @@ void fuse_swiglu(Found cast) {
     if ((source.op != "swiglu" && source.op != "swiglu_backward") || cast.attributes.has("swiglu")) return;
     static_assert(summed_rows == activation::strip_rows);
     const Tensor sums = source.outputs[activation::sums_output];
-    if (use_count(values) != 1 || source.outputs[activation::peaks_output] || source.outputs[activation::again_output]) return;
+    if (use_count(values) != 1 || source.outputs[activation::peaks_output] || source.outputs[activation::again_output])
+        return;
     // No pack of any device may span both halves, and the rows must be those of one matrix.
     const bool stacked = cast.attributes.get<int64_t>("matrices", 1) > 1 ||
-                         (cast.input(scales_input) && !cast.attributes.get("block", Ints()).empty() && cast.inputs[scales_input].dim(0) > 1);
+                         (cast.input(scales_input) && !cast.attributes.get("block", Ints()).empty() &&
+                          cast.inputs[scales_input].dim(0) > 1);
     if (source.inputs[0].dim(-1) % 64 != 0 || stacked) return;
     cast.inputs[values_input] = source.inputs[activation::x_input];
-    for (size_t i = activation::dy_input; i < source.inputs.size(); ++i) cast.set_input(dy_input + i - activation::dy_input, source.inputs[i]);
+    for (size_t i = activation::dy_input; i < source.inputs.size(); ++i)
+        cast.set_input(dy_input + i - activation::dy_input, source.inputs[i]);
     cast.attributes.merge({{"swiglu", values.dtype()}, {"sums", bool(sums)}});
     const Tensors outputs = rebuild(cast);
     if (sums) replace(sums, outputs[sums_output]);

@@ -30,16 +30,19 @@ LATHE_DEVICE void read_swiglu(const X& x, const Dy& dy, const Tile& tile, int64_
     const int64_t half = x.columns / 2;
     const bool of_gate = !dy || column < half;
     const int64_t channel = of_gate ? column : column - half;
-    const Pack<> a_bias = tile.bias_at(channel, lanes), b_bias = tile.bias_at(half + channel, lanes);
+    Pack<> a_bias, b_bias;
+    tile.read_bias(a_bias, channel, lanes);
+    tile.read_bias(b_bias, half + channel, lanes);
     LATHE_UNROLL
     for (int r = 0; r < lanes; ++r) {
         values[r] = splat(0);
         if (r >= height) continue;
         const int64_t row = top + r, at = row * x.columns + channel;
-        const Pack<> a = tile.x(load(x, at, lanes), a_bias, row);
+        Pack<> a = load(x, at, lanes), factor = of_gate ? load(x, at + half, lanes) : splat(1);
+        tile.finish_x(a, a_bias, row);
+        if (of_gate) tile.finish_x(factor, b_bias, row);
         const Pack<> gate = make_pack([&](int i) { return sigmoid(a[i]); });
-        Pack<> factor = of_gate ? tile.x(load(x, at + half, lanes), b_bias, row) : splat(1);
-        if (dy) factor = factor * tile.dy(load(dy, row * half + channel, lanes));
+        if (dy) factor = factor * (load(dy, row * half + channel, lanes) * tile.dy_scale);
         values[r] = factor * (dy && of_gate ? make_pack([&](int i) { return silu_slope(a[i], gate[i]); }) : a * gate);
     }
 }
@@ -107,7 +110,8 @@ void rescale_squares(const Call& call) {
         Pack<> values[lanes], total = splat(0);
         if (of_swiglu) read_swiglu(x, dy, tile, first_row, height, left, values);
         LATHE_UNROLL
-        for (int r = 0; r < lanes && !of_swiglu; ++r) values[r] = r < height ? load(x, corner + r * blocks.columns, width) : splat(0);
+        for (int r = 0; r < lanes && !of_swiglu; ++r)
+            values[r] = r < height ? load(x, corner + r * blocks.columns, width) : splat(0);
         LATHE_UNROLL
         for (int r = 0; r < lanes; ++r) {
             if (r >= height) continue;
@@ -135,7 +139,8 @@ void rescale_squares(const Call& call) {
             Pack<> total = inside ? cast_piece(matrix, top, left, largest) : splat(0);
             if (!of_swiglu || !sums) continue;
             total = sum_of_strip(total);
-            if (inside && top % summed_rows == 0) store_whole({sums.data, f32}, top / summed_rows * blocks.columns + left, total);
+            if (inside && top % summed_rows == 0)
+                store_whole({sums.data, f32}, top / summed_rows * blocks.columns + left, total);
         }
         if (!peaks) return;
         largest = team.max(largest);
@@ -150,11 +155,11 @@ struct Rescale {
     // An unscaled matmul of FP8 values is in bf16, whatever the run's precision.
     template <DType dy, DType rows, DType sums>
     using OfExperts = Variant<In<bf16, any_dtype, dy>, Out<rows, absent, any_dtype, sums>>;
-    using Tuned =
-        Variants<Of<any_half, if_present(f8_e4m3), absent>, Of<any_half, if_present(f8_e4m3), f8_e4m3>,
-                 Of<any_half, f8_e5m2, absent>, Of<any_half, if_present(f8_e5m2), f8_e5m2>,
-                 Of<any_half, if_present(f8_e5m2), if_present(f8_e5m2), any_half, if_present(f32)>, Of<f8_e4m3, any_half, absent>,
-                 Of<f8_e5m2, any_half, absent>, OfExperts<absent, f8_e4m3, absent>, OfExperts<bf16, f8_e5m2, if_present(f32)>>;
+    using Tuned = Variants<Of<any_half, if_present(f8_e4m3), absent>, Of<any_half, if_present(f8_e4m3), f8_e4m3>,
+                           Of<any_half, f8_e5m2, absent>, Of<any_half, if_present(f8_e5m2), f8_e5m2>,
+                           Of<any_half, if_present(f8_e5m2), if_present(f8_e5m2), any_half, if_present(f32)>,
+                           Of<f8_e4m3, any_half, absent>, Of<f8_e5m2, any_half, absent>,
+                           OfExperts<absent, f8_e4m3, absent>, OfExperts<bf16, f8_e5m2, if_present(f32)>>;
 
     static std::string obstacle(const Signature& call) {
         return Blocks(call).rows % lanes == 0 ? "" : text("its matrices are no multiple of ", lanes, " high");
@@ -169,7 +174,8 @@ struct Rescale {
         if constexpr (!is_fp8(x)) {
             if (of_swiglu) return rescale_squares<true, V>(call);
         }
-        if constexpr (!V::tuned || (!is_half(dy) && !ExpertEpilogue<V, first_epilogue_input>::possible)) rescale_squares<false, V>(call);
+        if constexpr (!V::tuned || (!is_half(dy) && !ExpertEpilogue<V, first_epilogue_input>::possible))
+            rescale_squares<false, V>(call);
     }
 };
 

@@ -128,7 +128,8 @@ Survey one_for_each_part(const Signature& call) {
     return {.launches = std::max(std::ssize(call.outputs), std::ssize(call.inputs) - 1)};
 }
 
-LATHE_PLUGIN(kernel({"split", move_parts<true>, one_for_each_part}), kernel({"concat", move_parts<false>, one_for_each_part}), tuned_kernel<Rope>("rope"),
+LATHE_PLUGIN(kernel({"split", move_parts<true>, one_for_each_part}),
+             kernel({"concat", move_parts<false>, one_for_each_part}), tuned_kernel<Rope>("rope"),
              kernel({"rope_table", rope_table_kernel}), kernel({"transpose", transpose_kernel}));
 
 }  // namespace

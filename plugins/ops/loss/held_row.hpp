@@ -22,7 +22,8 @@ public:
             if (index(in_registers + slot) < count_) shared[slot][team.rank] = packs_[index(in_registers + slot)];
         }
         LATHE_UNROLL
-        for (int slot = 0; slot < in_registers; ++slot) held_[slot] = index(slot) < count_ ? packs_[index(slot)] : Packed{};
+        for (int slot = 0; slot < in_registers; ++slot)
+            held_[slot] = index(slot) < count_ ? packs_[index(slot)] : Packed{};
     }
 
     // Calls body(column, values) for each of this thread's packs.
@@ -40,7 +41,8 @@ public:
             if (index(slot) < count_) visit(slot, held_[slot]);
         }
         for (int slot = in_registers; index(slot) < count_; ++slot)
-            visit(slot, slot < in_registers + in_shared ? shared_[slot - in_registers][team_.rank] : packs_[index(slot)]);
+            visit(slot,
+                  slot < in_registers + in_shared ? shared_[slot - in_registers][team_.rank] : packs_[index(slot)]);
     }
 
 private:

@@ -64,7 +64,8 @@ struct CrossEntropy {
 #ifdef LATHE_CUDA
     static Survey survey(const Signature& call) {
         if (call.input(0).columns() % lanes == 0) return {};
-        return {.path = "in three passes, on rows that are not aligned; round a large model.vocab up to a multiple of 64"};
+        return {.path =
+                    "in three passes, on rows that are not aligned; round a large model.vocab up to a multiple of 64"};
     }
 #endif
 

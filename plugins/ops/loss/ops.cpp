@@ -116,7 +116,8 @@ LATHE_PLUGIN(op({.name = "cross_entropy",
                                     return scores_of(probe("logits", {2, 57'352}));
                                 }),
              op_cases("cross_entropy/hits", [] { return hits_case(3); }),
-             op_cases("cross_entropy/aligned_hits", [] { return hits_case(16); }), op_cases("cross_entropy/head_in_chunks", [] {
+             op_cases("cross_entropy/aligned_hits", [] { return hits_case(16); }),
+             op_cases("cross_entropy/head_in_chunks", [] {
                  return scores_of(Linear({"head"}, 8, 48, 0.5)(probe("x", {3, 50, 8})));
              }));
 

@@ -3,6 +3,8 @@
 namespace lathe {
 namespace {
 
+constexpr int64_t largest_side = 512;
+
 struct Tiling {
     int64_t rows, columns;
 };
@@ -12,9 +14,40 @@ Tiling choose_tiles(const MatmulShape& shape) {
     Tiling tile{shape.m, shape.n};
     for (int64_t count = shape.batch;; count *= 2) {
         int64_t& longer = tile.rows >= tile.columns ? tile.rows : tile.columns;
-        if (longer <= (count < 2 ? 64 : 512)) return tile;
+        if (longer <= (count < 2 ? 64 : largest_side)) return tile;
         longer = round_up(ceil_div(longer, 2), 16);
     }
+}
+
+struct Tile {
+    int64_t rows, columns;
+    const float *a, *b;
+    float* y;
+    float alpha;
+    bool adding;
+};
+
+dnnl_status_t multiply(const MatmulShape& shape, const Tile& tile) {
+    const char turn_b = shape.transpose_b ? 'T' : 'N';
+    if (!shape.transpose_a) {
+        return dnnl_sgemm('N', turn_b, tile.rows, tile.columns, shape.k, tile.alpha, tile.a, shape.a_columns, tile.b,
+                          shape.b_columns, tile.adding ? 1 : 0, tile.y, shape.n);
+    }
+    // oneDNN reads a transposed operand down its columns. Rows that lie a multiple of 4 KiB apart then evict each other
+    // from the cache, which costs a weight's gradient 40% of its speed. A padded copy has no such stride.
+    constexpr int64_t depth = 128, padding = 16;
+    alignas(64) float staged[depth * (largest_side + padding)];
+    const int64_t leading = tile.rows + padding;
+    dnnl_status_t status = dnnl_success;
+    for (int64_t first = 0; first < shape.k && status == dnnl_success; first += depth) {
+        const int64_t count = std::min(depth, shape.k - first);
+        for (int64_t i = 0; i < count; ++i)
+            std::copy_n(tile.a + (first + i) * shape.a_columns, tile.rows, staged + i * leading);
+        status = dnnl_sgemm('T', turn_b, tile.rows, tile.columns, count, tile.alpha, staged, leading,
+                            tile.b + first * (shape.transpose_b ? 1 : shape.b_columns), shape.b_columns,
+                            tile.adding || first > 0 ? 1 : 0, tile.y, shape.n);
+    }
+    return status;
 }
 
 void matmul_kernel(const Call& call) {
@@ -43,10 +76,9 @@ void matmul_kernel(const Call& call) {
         };
         if (addend && addend.data != wide) copy_tile(addend, {wide, f32}, {});
         const dnnl_status_t status =
-            dnnl_sgemm(shape.transpose_a ? 'T' : 'N', shape.transpose_b ? 'T' : 'N', rows, columns, shape.k, alpha,
-                       a + item * shape.m * shape.k + top * (shape.transpose_a ? 1 : shape.k), shape.a_columns,
-                       b + item * shape.k * shape.n + left * (shape.transpose_b ? shape.k : 1), shape.b_columns,
-                       addend ? 1 : 0, wide + corner, shape.n);
+            multiply(shape, {rows, columns, a + item * shape.m * shape.k + top * (shape.transpose_a ? 1 : shape.k),
+                             b + item * shape.k * shape.n + left * (shape.transpose_b ? shape.k : 1), wide + corner,
+                             alpha, bool(addend)});
         if (y.dtype != f32 || bias) copy_tile({wide, f32}, y, bias);
         return status;
     });

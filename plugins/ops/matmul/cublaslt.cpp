@@ -137,8 +137,8 @@ std::vector<cublasLtMatmulHeuristicResult_t> Product::candidates(int wanted) con
     }
     std::vector<cublasLtMatmulHeuristicResult_t> found(wanted);
     int count = 0;
-    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle(), description_.get(), b_.get(), a_.get(), y_.get(), y_.get(),
-                                         preference, wanted, found.data(), &count);
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle(), description_.get(), b_.get(), a_.get(), y_.get(), y_.get(), preference, wanted, found.data(), &count);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
     check(status, "choosing an algorithm");
     found.resize(count);

@@ -29,12 +29,15 @@ struct Grouped {
     using Tile = cute::Shape<cute::_128, cute::Int<pp ? 128 : 256>, cute::_64>;
     using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
         Sm90, OpClassTensorOp, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, float,
-        RowMajor*, 4, float, RowMajor*, 4, std::conditional_t<pp, cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong, cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>,
+        RowMajor*, 4, float, RowMajor*, 4,
+        std::conditional_t<pp, cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong,
+                           cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>,
         cutlass::epilogue::fusion::LinearCombination<float, float>>::CollectiveOp;
     using Stages = cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>;
     using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
         Sm90, OpClassTensorOp, Element, ColumnMajor*, 8, Element, RowMajor*, 8, float, Tile, Cluster, Stages,
-        std::conditional_t<pp, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative>>::CollectiveOp;
+        std::conditional_t<pp, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong,
+                           cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative>>::CollectiveOp;
     using Kernel = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<Problem>, Mainloop, Epilogue>;
     using Matmul = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
 };
@@ -55,15 +58,14 @@ void run(const OuterProducts& products, void* workspace, cudaStream_t stream) {
     cudaGetDevice(&gpu.device_id);
     gpu.sm_count = cutlass::KernelHardwareInfo::query_device_multiprocessor_count(gpu.device_id);
     auto* const y_strides = as_strides<typename Kernel::InternalStrideD>(products.n);
-    typename Matmul::Arguments arguments{
-        cutlass::gemm::GemmUniversalMode::kGrouped,
-        {products.count, reinterpret_cast<Problem*>(products.sizes), nullptr},
-        {const_cast<const Element**>(reinterpret_cast<Element**>(products.a)),
-         as_strides<typename Kernel::InternalStrideA>(products.m),
-         const_cast<const Element**>(reinterpret_cast<Element**>(products.b)),
-         as_strides<typename Kernel::InternalStrideB>(products.n)},
-        {{}, const_cast<const float**>(products.y), y_strides, products.y, y_strides},
-        gpu};
+    typename Matmul::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGrouped,
+                                         {products.count, reinterpret_cast<Problem*>(products.sizes), nullptr},
+                                         {const_cast<const Element**>(reinterpret_cast<Element**>(products.a)),
+                                          as_strides<typename Kernel::InternalStrideA>(products.m),
+                                          const_cast<const Element**>(reinterpret_cast<Element**>(products.b)),
+                                          as_strides<typename Kernel::InternalStrideB>(products.n)},
+                                         {{}, const_cast<const float**>(products.y), y_strides, products.y, y_strides},
+                                         gpu};
     arguments.epilogue.thread.alpha = products.factor;
     arguments.epilogue.thread.beta = 1;
     if (static_cast<int64_t>(Matmul::get_workspace_size(arguments)) > hopper_workspace)
@@ -77,7 +79,8 @@ void run(const OuterProducts& products, void* workspace, cudaStream_t stream) {
 
 void add_outer_products_on_hopper(const OuterProducts& products, void* workspace, void* stream) {
     if (products.fp16) return add_outer_products(products, stream);
-    (getenv("COOP") ? run<cutlass::bfloat16_t, false> : run<cutlass::bfloat16_t, true>)(products, workspace, static_cast<cudaStream_t>(stream));
+    (getenv("COOP") ? run<cutlass::bfloat16_t, false>
+                    : run<cutlass::bfloat16_t, true>)(products, workspace, static_cast<cudaStream_t>(stream));
 }
 
 }  // namespace lathe

@@ -145,7 +145,8 @@ void add_with_cutlass(const Call& call) {
         products.n[group] = b.columns;
     });
 #ifdef LATHE_HOPPER
-    if (has_hopper_kernel(call.signature)) return add_outer_products_on_hopper(products, call.workspace<void>(), call.stream());
+    if (has_hopper_kernel(call.signature))
+        return add_outer_products_on_hopper(products, call.workspace<void>(), call.stream());
 #endif
     add_outer_products(products, call.stream());
 }

@@ -42,7 +42,8 @@ Tensors experts_case(int64_t in, int64_t out) {
     const auto constant = [](const char* name, const Shape& shape) {
         return cast(normal(name, shape), compute_dtype());
     };
-    const Tensor weight = cast(probe("w", {count, out, in}, f32), compute_dtype()), bias = probe("bias", {count, out}, f32);
+    const Tensor weight = cast(probe("w", {count, out, in}, f32), compute_dtype()),
+                 bias = probe("bias", {count, out}, f32);
     const auto layer = [&](Tensor rows) {
         return add_bias(grouped_matmul(rows, weight, groups, {.transpose_b = true}), bias, groups);
     };

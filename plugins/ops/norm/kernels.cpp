@@ -76,7 +76,8 @@ void add_strips(const Call& call, Array gains, Array biases) {
         const int count = static_cast<int>(smaller<int64_t>(lanes, gains.columns - column));
         const Pack<> total = sum_rows(team, of_bias ? biases : gains, 0, gains.rows, column, count);
         const Array addend = of_bias ? bias_addend : gain_addend;
-        if (team.rank == 0) store(of_bias ? dbias : dgain, column, count, addend ? total + load(addend, column, count) : total);
+        if (team.rank == 0)
+            store(of_bias ? dbias : dgain, column, count, addend ? total + load(addend, column, count) : total);
     });
 }
 
@@ -142,9 +143,9 @@ struct Forward {
     // The stream and the branch, then the result.
     template <DType x, DType branch, DType y>
     using Of = Variant<In<x, f32, branch, if_present(f32)>, Out<y>>;
-    using Tuned = Variants<Of<f32, if_present(any_half), any_half>, Of<f32, if_present(any_half), f32>,
-                           Of<f32, f32, any_half>, Of<f32, f32, f32>, Of<any_half, absent, any_half>,
-                           Of<any_half, absent, f32>>;
+    using Tuned =
+        Variants<Of<f32, if_present(any_half), any_half>, Of<f32, if_present(any_half), f32>, Of<f32, f32, any_half>,
+                 Of<f32, f32, f32>, Of<any_half, absent, any_half>, Of<any_half, absent, f32>>;
     static std::string obstacle(const Signature& call) { return width_obstacle(call); }
 
     template <class V>

@@ -17,7 +17,8 @@ namespace norm_backward {
 inline constexpr int64_t strip_rows = 16;
 
 enum Input { x, gain, inverse, dy, addend, mean, bias, gain_addend, bias_addend };
-// Each gradient includes its addend; narrow_dx is dx in the type of attribute "also"; `again` is y in the type of that attribute
+// Each gradient includes its addend; narrow_dx is dx in the type of attribute "also"; `again` is y in the type of that
+// attribute
 enum Output { dx, dgain, narrow_dx, dbias, peaks, sums, again };
 }  // namespace norm_backward
 

@@ -140,7 +140,9 @@ Plugins norm(const std::string& name, const char* help) {
     return op({.name = name, .help = help, .infer = infer_norm<centred>, .gradient = norm_gradient}) +
            op({.name = name + "_backward",
                .infer = infer_norm_backward,
-               .in_place = {norm_backward::dx, norm_backward::addend, norm_backward::again, norm_backward::dy, norm_backward::dgain, norm_backward::gain_addend, norm_backward::dbias, norm_backward::bias_addend}}) +
+               .in_place = {norm_backward::dx, norm_backward::addend, norm_backward::again, norm_backward::dy,
+                            norm_backward::dgain, norm_backward::gain_addend, norm_backward::dbias,
+                            norm_backward::bias_addend}}) +
            late_rewrite({name + "_again", "Has the gradient write the result again, which then need not be kept"},
                         name + "_backward", spare_result) +
            op_cases(name + "/peaks", peaks_case<centred>) +

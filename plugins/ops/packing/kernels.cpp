@@ -74,7 +74,9 @@ void unpack_kernel(const Call& call) {
     });
 }
 
-Survey reads_sizes(const Signature& call) { return {.direct = true, .launches = call.get<int64_t>("samples"), .follows_sizes = true}; }
+Survey reads_sizes(const Signature& call) {
+    return {.direct = true, .launches = call.get<int64_t>("samples"), .follows_sizes = true};
+}
 Survey clears_first(const Signature& /*call*/) { return {.launches = 2}; }
 
 LATHE_PLUGIN(kernel({"origins", origins_kernel, reads_sizes}), kernel({"coordinates", coordinates_kernel, reads_sizes}),

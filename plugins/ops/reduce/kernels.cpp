@@ -51,7 +51,8 @@ void sums_kernel(const Call& call) {
         });
         for_teams(call, list.count, ceil_div(largest, chunk), [=] LATHE_DEVICE(const Team& team, int64_t tensor) {
             const int64_t start = list.starts[tensor];
-            const float total = reduce_range<Reduce::sum>(team, Array{partial, f32}, start, list.starts[tensor + 1] - start);
+            const float total =
+                reduce_range<Reduce::sum>(team, Array{partial, f32}, start, list.starts[tensor + 1] - start);
             if (team.rank == 0) results[tensor] = total;
         });
     }
@@ -63,8 +64,7 @@ void scale_from_amax(const Call& call, Source partial) {
     const auto factor = call.get<float>("factor");
     const bool exact = call.signature.attributes.get("exact", false);
     for_teams(call, 1, partial.size(), [=] LATHE_DEVICE(const Team& team, int64_t) {
-        const float bound =
-            reduce_range<Reduce::absmax>(team, partial, 0, partial.size()) * scale.value_or(1) * factor;
+        const float bound = reduce_range<Reduce::absmax>(team, partial, 0, partial.size()) * scale.value_or(1) * factor;
         if (team.rank == 0) *y.as<float>() = exact ? bound : ceil_to_e8m0(smaller(bound, 0x1p126F));
     });
 }
@@ -87,7 +87,8 @@ struct AbsmaxScale {
     template <class V>
     static void launch(const Call& call) {
         const auto x = input<V, 0>(call);
-        is_small(call.signature) ? scale_from_amax(call, x) : scale_from_amax(call, reduce_chunks<Reduce::absmax>(call, x));
+        is_small(call.signature) ? scale_from_amax(call, x)
+                                 : scale_from_amax(call, reduce_chunks<Reduce::absmax>(call, x));
     }
 };
 

@@ -46,7 +46,8 @@ struct Iteration {
             return true;
         }
         for (auto i = static_cast<uint32_t>(first * experts + team.rank); i < end * experts; i += team.size)
-            plan.as<float>()[i] *= of_tokens()[i / static_cast<uint32_t>(experts)] * of_experts[i % static_cast<uint32_t>(experts)];
+            plan.as<float>()[i] *=
+                of_tokens()[i / static_cast<uint32_t>(experts)] * of_experts[i % static_cast<uint32_t>(experts)];
         if (chunk == 0 && team.rank == 0) *rounds = static_cast<float>(round);
         return false;
     }
@@ -106,7 +107,9 @@ void sinkhorn_kernel(const Call& call) {
                          static_cast<int>(std::min<int64_t>(call.get<int64_t>("rounds"), INT32_MAX))});
 }
 
-Survey factors(const Signature& call) { return {.workspace = 4 * (3 * Layout(call.input(0)).matrix + call.input(0).rows())}; }
+Survey factors(const Signature& call) {
+    return {.workspace = 4 * (3 * Layout(call.input(0)).matrix + call.input(0).rows())};
+}
 
 LATHE_PLUGIN(kernel({"sinkhorn", sinkhorn_kernel, factors}));
 

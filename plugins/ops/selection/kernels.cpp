@@ -40,7 +40,9 @@ void find_targets_kernel(const Call& call) {
     });
 }
 
-Survey stretch_counts(const Signature& call) { return {.workspace = 4 * ceil_div(call.input(0).size(), stretch), .launches = 3}; }
+Survey stretch_counts(const Signature& call) {
+    return {.workspace = 4 * ceil_div(call.input(0).size(), stretch), .launches = 3};
+}
 
 void take_rows_kernel(const Call& call) {
     const Array x = call.in(0), sources = call.in(1), y = call.out(0);

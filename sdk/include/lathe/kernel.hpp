@@ -6,8 +6,8 @@
 //   for_teams(call, count, elements_each, body(team, item))       threads that share an item and reduce over it
 //
 // Items must not depend on each other; kernel/rounds.hpp has a loop in which they may. `load` and `store` move packs
-// of any float type, and kernel/variants.hpp fixes that type where speed matters. `copy_bytes`
-// enqueues a copy in any direction, and a kernel that surveys as direct may `wait_for_device`.
+// of any float type, and kernel/variants.hpp fixes that type where speed matters. `copy_bytes` enqueues a copy in any
+// direction, and a kernel that surveys as direct may `wait_for_device`.
 #pragma once
 
 #ifdef LATHE_CUDA

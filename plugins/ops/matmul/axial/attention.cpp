@@ -236,7 +236,8 @@ void maps_kernel(const Call& call) {
 int64_t launches_of(const Signature& call) {
     const auto heads = call.get<int64_t>("heads"), columns = call.get<int64_t>("max_columns");
     const int64_t rows = std::min(call.get<int64_t>("max_rows"), call.get<int64_t>("rows_per_sample") / columns);
-    const Layout layout{call.get<bool>("tied_rows"), heads, call.input(0).columns() / (3 * heads), std::max<int64_t>(rows, 1), columns, 0};
+    const Layout layout{call.get<bool>("tied_rows"), heads,   call.input(0).columns() / (3 * heads),
+                        std::max<int64_t>(rows, 1),  columns, 0};
     const Room room(call);
     const int64_t slices = ceil_div(layout.batch(), room.scores / (layout.padded() * layout.padded()));
     const int64_t copies = layout.suits_products() ? 0 : room.backward ? 7 : 4;
@@ -244,7 +245,11 @@ int64_t launches_of(const Signature& call) {
 }
 
 Survey survey_axial(const Signature& call) {
-    return {.workspace = Room(call).total(), .path = product_path(call), .direct = true, .launches = launches_of(call), .follows_sizes = true};
+    return {.workspace = Room(call).total(),
+            .path = product_path(call),
+            .direct = true,
+            .launches = launches_of(call),
+            .follows_sizes = true};
 }
 
 LATHE_PLUGIN(kernel({"axial_attention", forward_kernel, survey_axial}),

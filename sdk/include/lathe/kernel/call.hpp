@@ -106,12 +106,9 @@ inline Plugins kernel(const Kernel& definition) {
                 return detail::guard([&] {
                     const auto survey = static_cast<const Kernel*>(self)->survey;
                     const Survey found = survey != nullptr ? survey(Signature(*call)) : Survey();
-                    Record{{"workspace", found.workspace},
-                           {"path", found.path},
-                           {"refusal", found.refusal},
-                           {"direct", found.direct},
-                           {"launches", found.launches},
-                           {"follows_sizes", found.follows_sizes}}
+                    Record{{"workspace", found.workspace}, {"path", found.path},
+                           {"refusal", found.refusal},     {"direct", found.direct},
+                           {"launches", found.launches},   {"follows_sizes", found.follows_sizes}}
                         .put_into(result);
                 });
             },

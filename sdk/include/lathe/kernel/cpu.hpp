@@ -13,17 +13,19 @@ namespace cpu {
 enum class Vectors { sse2, avx2, avx512 };
 
 // LATHE_CPU_VECTORS caps the choice, so that machines of different ages can give the same bits.
+[[gnu::noinline]] inline Vectors choose_vectors() {
+    const char* variable = std::getenv("LATHE_CPU_VECTORS");
+    const std::string_view cap = variable != nullptr ? variable : "avx512";
+    require(cap == "sse2" || cap == "avx2" || cap == "avx512", "LATHE_CPU_VECTORS=", cap,
+            ": must be sse2, avx2 or avx512");
+    if (cap == "sse2" || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Vectors::sse2;
+    const bool wide =
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+    return cap == "avx512" && wide ? Vectors::avx512 : Vectors::avx2;
+}
+
 inline Vectors vectors() {
-    static const Vectors chosen = [] {
-        const char* variable = std::getenv("LATHE_CPU_VECTORS");
-        const std::string_view cap = variable != nullptr ? variable : "avx512";
-        require(cap == "sse2" || cap == "avx2" || cap == "avx512", "LATHE_CPU_VECTORS=", cap,
-                ": must be sse2, avx2 or avx512");
-        if (cap == "sse2" || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Vectors::sse2;
-        const bool wide = __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq");
-        return cap == "avx512" && wide ? Vectors::avx512 : Vectors::avx2;
-    }();
+    static const Vectors chosen = choose_vectors();
     return chosen;
 }
 

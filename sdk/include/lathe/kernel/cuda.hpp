@@ -67,7 +67,8 @@ private:
         LATHE_UNROLL
         for (int distance = cuda::warp_size / 2; distance > 0; distance /= 2) {
             LATHE_UNROLL
-            for (int i = 0; i < N; ++i) values[i] = combine(values[i], __shfl_xor_sync(0xFFFFFFFFU, values[i], distance));
+            for (int i = 0; i < N; ++i)
+                values[i] = combine(values[i], __shfl_xor_sync(0xFFFFFFFFU, values[i], distance));
         }
         __syncthreads();  // the previous result may still be read
         if (rank % cuda::warp_size == 0) of_warp[rank / cuda::warp_size] = values;

@@ -135,7 +135,8 @@ void consider(const Signature& call, Choice& choice) {
             const Type type = i < std::ssize(operands) ? operands[i] : Type();
             if (form == any_dtype || (!type && (form & may_be_absent) != 0)) continue;
             dtypes_fit = dtypes_fit && type.dtype == (form & dtype_bits);
-            packs_fit = packs_fit && (!is_float(type.dtype) || (form & may_be_ragged) != 0 || type.columns() % lanes == 0);
+            packs_fit =
+                packs_fit && (!is_float(type.dtype) || (form & may_be_ragged) != 0 || type.columns() % lanes == 0);
         }
     };
     compare(typename V::Reads(), call.inputs);
@@ -159,7 +160,8 @@ template <class K, class... Listed>
 Choice choose([[maybe_unused]] const Signature& call, Variants<Listed...> /*variants*/) {
 #ifdef LATHE_CUDA
     if constexpr (requires { K::obstacle(call); }) {
-        if (std::string obstacle = K::obstacle(call); !obstacle.empty()) return {&K::template launch<Generic>, obstacle};
+        if (std::string obstacle = K::obstacle(call); !obstacle.empty())
+            return {&K::template launch<Generic>, obstacle};
     }
     Choice choice;
     (consider_halves<K>(call, choice, Listed()), ...);

@@ -68,8 +68,8 @@ static_assert(span == lanes);
             for (int i = 0; i < together; ++i) {
                 const auto first = Wide(_mm256_mul_epu32(__m256i(a[i]), first_factor));
                 const auto second = Wide(_mm256_mul_epu32(__m256i(c[i]), second_factor));
-                a[i] = second >> 32U ^ b[i] ^ uint32_t{low + round * 0x9E3779B9U};
-                c[i] = first >> 32U ^ d[i] ^ uint32_t{high + round * 0xBB67AE85U};
+                a[i] = second >> 32U ^ b[i] ^ uint32_t { low + round * 0x9E3779B9U };
+                c[i] = first >> 32U ^ d[i] ^ uint32_t { high + round * 0xBB67AE85U };
                 b[i] = second;
                 d[i] = first;
             }
@@ -78,7 +78,8 @@ static_assert(span == lanes);
         for (int i = 0; i < together; ++i) {
             const auto ab = Wide(__builtin_shufflevector(Narrow(a[i]), Narrow(b[i]), 0, 8, 2, 10, 4, 12, 6, 14));
             const auto cd = Wide(__builtin_shufflevector(Narrow(c[i]), Narrow(d[i]), 0, 8, 2, 10, 4, 12, 6, 14));
-            const Wide words[2] = {__builtin_shufflevector(ab, cd, 0, 4, 2, 6), __builtin_shufflevector(ab, cd, 1, 5, 3, 7)};
+            const Wide words[2] = {__builtin_shufflevector(ab, cd, 0, 4, 2, 6),
+                                   __builtin_shufflevector(ab, cd, 1, 5, 3, 7)};
             std::memcpy(bits + (top + i) * RoundingDraws::words_per_span, words, sizeof words);
         }
     }

@@ -11,44 +11,73 @@ inline constexpr int span = 32;
 
 namespace detail {
 
+#ifdef LATHE_CUDA
+
 template <int distance>
 LATHE_DEVICE void butterflies(Pack<span>& pack) {
-#ifdef LATHE_CUDA
     pack = make_pack<span>(
         [&](int i) { return (i & distance) != 0 ? pack[i ^ distance] - pack[i] : pack[i] + pack[i ^ distance]; });
-#else
-    // Compilers do not find these shuffles by themselves.
-    using Vector = float __attribute__((vector_size(64)));
-    Vector low;
-    Vector high;
-    __builtin_memcpy(&low, pack.values, sizeof low);
-    __builtin_memcpy(&high, pack.values + 16, sizeof high);
-    if constexpr (distance == 16) {
-        const Vector both = low + high;
-        high = low - high;
-        low = both;
-    } else {
-        [&]<int... i>(std::integer_sequence<int, i...>) {
-            const Vector signs{((i & distance) != 0 ? -1.F : 1.F)...};
-            low = low * signs + __builtin_shufflevector(low, low, (i ^ distance)...);
-            high = high * signs + __builtin_shufflevector(high, high, (i ^ distance)...);
-        }
-        (std::make_integer_sequence<int, 16>());
-    }
-    __builtin_memcpy(pack.values, &low, sizeof low);
-    __builtin_memcpy(pack.values + 16, &high, sizeof high);
-#endif
 }
+
+#else
+
+// A span as vectors of the machine's own width. Compilers do not find these shuffles by themselves, and take a wider
+// vector apart lane by lane.
+template <int distance, class Vector, int count>
+void butterflies(Vector (&vectors)[count]) {
+    constexpr int width = span / count;
+    LATHE_UNROLL
+    for (int v = 0; v < count; ++v) {
+        if constexpr (distance < width) {
+            [&]<int... i>(std::integer_sequence<int, i...>) {
+                const Vector signs{((i & distance) != 0 ? -1.F : 1.F)...};
+                vectors[v] = vectors[v] * signs + __builtin_shufflevector(vectors[v], vectors[v], (i ^ distance)...);
+            }
+            (std::make_integer_sequence<int, width>());
+        } else if ((v & distance / width) == 0) {
+            const Vector low = vectors[v], high = vectors[v + distance / width];
+            vectors[v] = low + high;
+            vectors[v + distance / width] = low - high;
+        }
+    }
+}
+
+#endif
+
+template <class Values>
+LATHE_DEVICE void all_butterflies(Values& values, int size) {
+    if (size > 1) butterflies<1>(values);
+    if (size > 2) butterflies<2>(values);
+    if (size > 4) butterflies<4>(values);
+    if (size > 8) butterflies<8>(values);
+    if (size > 16) butterflies<16>(values);
+}
+
+#ifndef LATHE_CUDA
+template <class Vector>
+void hadamard_in(Pack<span>& pack, int size) {
+    constexpr int width = sizeof(Vector) / sizeof(float);
+    Vector vectors[span / width];
+    LATHE_UNROLL
+    for (int v = 0; v < span / width; ++v) __builtin_memcpy(&vectors[v], &pack[v * width], sizeof(Vector));
+    all_butterflies(vectors, size);
+    LATHE_UNROLL
+    for (int v = 0; v < span / width; ++v) __builtin_memcpy(&pack[v * width], &vectors[v], sizeof(Vector));
+}
+#endif
 
 }  // namespace detail
 
 // Multiplies each `size` consecutive values by the ±1 Hadamard matrix. The caller divides by sqrt(size).
 LATHE_DEVICE inline void hadamard(Pack<span>& pack, int size) {
-    if (size > 1) detail::butterflies<1>(pack);
-    if (size > 2) detail::butterflies<2>(pack);
-    if (size > 4) detail::butterflies<4>(pack);
-    if (size > 8) detail::butterflies<8>(pack);
-    if (size > 16) detail::butterflies<16>(pack);
+#ifdef LATHE_CUDA
+    detail::all_butterflies(pack, size);
+#else
+    using Wide = float __attribute__((vector_size(64)));
+    using Narrow = float __attribute__((vector_size(32)));
+    cpu::vectors() == cpu::Vectors::avx512 ? detail::hadamard_in<Wide>(pack, size)
+                                           : detail::hadamard_in<Narrow>(pack, size);
+#endif
 }
 
 // The signs of a rotation, repeated to fill a span.
