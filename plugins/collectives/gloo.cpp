@@ -35,6 +35,19 @@ std::string outside_interface() {
         "the ranks are on several hosts, and this one has no IPv4 interface but loopback; set GLOO_SOCKET_IFNAME");
 }
 
+// The host times stalls by train.timeout, since it can name the rank.
+constexpr std::chrono::hours no_timeout{24 * 7};
+
+// Gloo's own gives up on a file after 30 s, and a network file system may hide one for longer.
+struct PatientStore : gloo::rendezvous::FileStore {
+    using FileStore::FileStore;
+
+    std::vector<char> get(const std::string& key) override {
+        wait({key}, no_timeout);
+        return FileStore::get(key);
+    }
+};
+
 class Gloo {
 public:
     static Record facts() { return {{"device", "cpu"}}; }
@@ -112,9 +125,8 @@ private:
         if (known) return known;
         const auto rank = request_.get<int64_t>("rank");
         known = std::make_shared<gloo::rendezvous::Context>(rank / stride, request_.get<int64_t>("ranks") / stride);
-        // The host times stalls, since it can name the rank.
-        known->setTimeout(std::chrono::hours(24 * 7));
-        gloo::rendezvous::FileStore files(request_.get<std::string>("folder"));
+        known->setTimeout(no_timeout);
+        PatientStore files(request_.get<std::string>("folder"));
         gloo::rendezvous::PrefixStore store(text("gloo-", stride, '-', rank % stride), files);
         known->connectFullMesh(store, device_);
         return known;

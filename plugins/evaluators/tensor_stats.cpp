@@ -26,22 +26,23 @@ constexpr Watched watched[] = {{"weight", ".weight", ".weight.operand.rows"},
                                {"weight.columns", nullptr, ".weight.operand.columns"},
                                {"activation.columns", nullptr, ".activation.operand.columns"}};
 
-// [chunks x sums], then the largest magnitude and the size. It runs as soon as x exists, which keeps memory low.
+// The amax, and then [chunks x sums], which comes last since its size may vary. It runs as soon as x exists, which
+// keeps memory low.
 Tensor summary_of(Tensor x, Tensor y = {}) {
     if (const Found source = producer(x)) place_at(source);
     const Tensor peak = emit("absmax_scale", {x}, {{"factor", 1.0}, {"exact", true}})[0];
     const Tensor table = emit("moments", {x, peak, y})[0];
-    return concat(
-        {reshape(table, {table.type().size()}), reshape(peak, {1}), fill({1}, static_cast<double>(x.type().size()))},
-        0);
+    return concat({reshape(peak, {1}), reshape(table, {table.type().size()})}, 0);
 }
 
 struct Summary {
     std::array<double, sums> means{};
     double peak;
 
-    explicit Summary(const Floats& values) : peak(values[values.size() - 2]) {
-        for (size_t i = 0; i + 2 < values.size(); ++i) means.at(i % sums) += values[i] / values.back();
+    explicit Summary(const Floats& values) : peak(values[0]) {
+        for (size_t i = 1; i < values.size(); ++i) means.at((i - 1) % sums) += values[i];
+        const double count = means[elements];
+        for (double& mean : means) mean /= count;
     }
 
     double kurtosis() const {

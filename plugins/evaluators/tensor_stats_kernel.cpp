@@ -14,6 +14,7 @@ void moments_kernel(const Call& call) {
         team.packs(smaller(int64_t{chunk}, x.size() - start), [&](int64_t at, int count) {
             const Pack<> values = load(x, start + at, count), rounded = y ? load(y, start + at, count) : values;
             const Pack<> u = values * unit, squares = u * u, error = (rounded + values * -1) * unit;
+            totals[elements] = totals[elements] + make_pack([&](int i) { return i < count ? 1.F : 0.F; });
             totals[first] = totals[first] + u;
             totals[second] = totals[second] + squares;
             totals[third] = totals[third] + squares * u;

@@ -43,15 +43,16 @@ Tensor embed_with_positions(const Config& c, const Embedding& embed, Tensor toke
 
 Tensor attention_branch(const Scope& s, const Config& c, Tensor x) {
     const LayerNorm norm = c.norm(s / "attn_norm");
-    const Linear qkv = c.linear(s / "qkv", c.width, 3 * c.width), out = c.linear(s / "out", c.width, c.width);
+    const Linear qkv = c.linear(s / "qkv", c.width, 3 * c.width).fusing(Ints(3, c.width));
+    const Linear out = c.linear(s / "out", c.width, c.width);
     const auto [q, k, v] = split_qkv(qkv(norm(x)), c.heads, c.heads);
     return dropout((s / "attn_dropout").name, out(attend(s / "attention", q, k, v, {.dropout = c.dropout})), c.dropout);
 }
 
 Tensor mlp_branch(const Scope& s, const Config& c, Tensor x) {
     const LayerNorm norm = c.norm(s / "mlp_norm");
-    const Linear gate_up = c.linear(s / "gate_up", c.width, 2 * c.hidden),
-                 down = c.linear(s / "down", c.hidden, c.width);
+    const Linear gate_up = c.linear(s / "gate_up", c.width, 2 * c.hidden).fusing(Ints(2, c.hidden));
+    const Linear down = c.linear(s / "down", c.hidden, c.width);
     return dropout((s / "mlp_dropout").name, down(activate(s / "activation", gate_up(norm(x)), geglu)), c.dropout);
 }
 
@@ -64,7 +65,11 @@ class CrammedBert {
 public:
     explicit CrammedBert(Options& options) : config_(options), options_(options) {}
 
-    Record facts() const { return {{"vocab", config_.vocab}, {"objective", std::string("masked")}}; }
+    Record facts() const {
+        return {{"vocab", config_.vocab},
+                {"objective", std::string("masked")},
+                {"changeable_keys", Strings{"init_std", "dropout", "sparse", "hidden", "vocab", "vocab_multiple"}}};
+    }
 
     Record build(const Record& data) const {
         const Config& c = config_;

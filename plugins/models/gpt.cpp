@@ -50,7 +50,7 @@ struct Config {
 
 Tensor attention_branch(const Scope& s, const Config& c, Tensor x) {
     const LayerNorm norm = c.norm(s / "attn_norm");
-    const Linear qkv = Linear(s / "qkv", c.width, 3 * c.width, c.deviation).biased(c.bias);
+    const Linear qkv = Linear(s / "qkv", c.width, 3 * c.width, c.deviation).biased(c.bias).fusing(Ints(3, c.width));
     const Linear out = Linear(s / "out", c.width, c.width, c.output_deviation()).biased(c.bias);
     const auto [q, k, v] = split_qkv(qkv(norm(x)), c.heads, c.heads);
     return dropout((s / "attn_dropout").name,
@@ -59,7 +59,9 @@ Tensor attention_branch(const Scope& s, const Config& c, Tensor x) {
 
 Tensor mlp_branch(const Scope& s, const Config& c, Tensor x) {
     const Experts experts(s, c.norm(s / "mlp_norm")(x), {c.experts, c.bias, c.deviation});
-    const Linear up = experts.linear(s / "up", c.width, (c.gated() ? 2 : 1) * c.hidden, c.deviation).biased(c.bias);
+    const int64_t parts = c.gated() ? 2 : 1;
+    const Linear up =
+        experts.linear(s / "up", c.width, parts * c.hidden, c.deviation).biased(c.bias).fusing(Ints(parts, c.hidden));
     const Linear down = experts.linear(s / "down", c.hidden, c.width, c.output_deviation()).biased(c.bias);
     const auto function = [&](Tensor h) { return c.gated() ? swiglu(h) : gelu(h, c.activation == "gelu_tanh"); };
     return dropout((s / "mlp_dropout").name,
@@ -75,7 +77,12 @@ class Gpt {
 public:
     explicit Gpt(Options& options) : config_(options), options_(options) {}
 
-    Record facts() const { return {{"vocab", config_.vocab}, {"routes", config_.experts > 0}}; }
+    Record facts() const {
+        return {{"vocab", config_.vocab},
+                {"routes", config_.experts > 0},
+                {"changeable_keys", Strings{"init_std", "dropout", "attention_dropout", "hidden", "positions", "vocab",
+                                            "vocab_multiple"}}};
+    }
 
     Record build(const Record& data) const {
         const Config& c = config_;

@@ -36,6 +36,7 @@ struct Config {
         if (rope_base == 0) options.reject("rope_base", "must be positive");
     }
 
+    int64_t kv_width() const { return kv_heads * head_size(); }
     int64_t head_size() const { return width / heads; }
     double output_deviation() const { return deviation / std::sqrt(2.0 * static_cast<double>(layers)); }
 };
@@ -51,7 +52,8 @@ struct Block {
           config(c),
           attn_norm(s / "attn_norm", c.width, c.norm_epsilon),
           mlp_norm(s / "mlp_norm", c.width, c.norm_epsilon),
-          qkv(s / "qkv", c.width, (c.heads + 2 * c.kv_heads) * c.head_size(), c.deviation),
+          qkv(Linear(s / "qkv", c.width, c.width + 2 * c.kv_width(), c.deviation)
+                  .fusing({c.width, c.kv_width(), c.kv_width()})),
           out(s / "out", c.width, c.width, c.output_deviation()) {}
 
     Tensor attention(Tensor x, const Rope& rope, const AttentionOptions& mask) const {
@@ -62,7 +64,8 @@ struct Block {
 
     Tensor mlp(Tensor x) const {
         const Experts experts(scope, mlp_norm(x), {.count = config.experts, .router_deviation = config.deviation});
-        const Linear gate_up = experts.linear(scope / "gate_up", config.width, 2 * config.hidden, config.deviation);
+        const Linear gate_up = experts.linear(scope / "gate_up", config.width, 2 * config.hidden, config.deviation)
+                                   .fusing(Ints(2, config.hidden));
         const Linear down = experts.linear(scope / "down", config.hidden, config.width, config.output_deviation());
         return experts.combine(down(experts.activate(scope / "swiglu", gate_up(experts.rows()), swiglu)));
     }
@@ -77,7 +80,12 @@ class Llama {
 public:
     explicit Llama(Options& options) : config_(options) {}
 
-    Record facts() const { return {{"vocab", config_.vocab}, {"routes", config_.experts > 0}}; }
+    Record facts() const {
+        return {
+            {"vocab", config_.vocab},
+            {"routes", config_.experts > 0},
+            {"changeable_keys", Strings{"init_std", "document_mask", "hidden", "multiple_of", "kv_heads", "vocab"}}};
+    }
 
     Record build(const Record& data) const {
         const auto tokens = data.get<Tensor>("tokens");

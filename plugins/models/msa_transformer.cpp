@@ -64,7 +64,8 @@ public:
 private:
     Tensor attention(const Scope& s, const Axial& attend, Tensor x) const {
         const LayerNorm norm(s / "norm", c_.width);
-        const Linear qkv = Linear(s / "qkv", c_.width, 3 * c_.width, c_.deviation).biased();
+        const Linear qkv =
+            Linear(s / "qkv", c_.width, 3 * c_.width, c_.deviation).biased().fusing(Ints(3, c_.width / c_.heads));
         const Linear out = Linear(s / "out", c_.width, c_.width, c_.output_deviation()).biased();
         return packed_.dropout((s / "dropout").name, out(attend(s / "attention", packed_, qkv(norm(x)))), c_.dropout);
     }
@@ -88,7 +89,12 @@ class MsaTransformer {
 public:
     explicit MsaTransformer(Options& options) : config_(options), options_(options) {}
 
-    Record facts() const { return {{"vocab", config_.vocab}, {"depends_on_layout", config_.padded_depth}}; }
+    Record facts() const {
+        return {{"vocab", config_.vocab},
+                {"depends_on_layout", config_.padded_depth},
+                {"changeable_keys", Strings{"init_std", "dropout", "attention_dropout", "activation_dropout", "hidden",
+                                            "positions", "row_positions", "vocab"}}};
+    }
 
     Record build(const Record& data) const {
         const Config& c = config_;

@@ -1,4 +1,6 @@
 // Muon (Jordan et al., 2024), as torch.optim.Muon defines it.
+#include <numeric>
+
 #include "common.hpp"
 
 namespace lathe {
@@ -18,13 +20,11 @@ Tensor orthogonalised(Tensor matrix, int64_t iterations) {
     return cast(x, f32);
 }
 
-// The matrices of experts, each on its own.
+// The matrices of [count, rows, columns], such as experts, each on its own.
 Tensor each_orthogonalised(Tensor stack, int64_t iterations) {
-    const int64_t rows = stack.dim(-2), columns = stack.dim(-1);
-    Tensors parts;
-    for (int64_t first = 0; first < stack.type().size(); first += rows * columns)
-        parts.push_back(orthogonalised(view(stack, first, {rows, columns}), iterations));
-    return reshape(parts.size() > 1 ? concat(parts, 0) : parts[0], stack.shape());
+    Tensors matrices = stack.dim(0) > 1 ? split(stack, 0, Ints(stack.dim(0), 1)) : Tensors{stack};
+    for (Tensor& matrix : matrices) matrix = orthogonalised(reshape(matrix, {stack.dim(1), stack.dim(2)}), iterations);
+    return reshape(matrices.size() > 1 ? concat(matrices, 0) : matrices[0], stack.shape());
 }
 
 class Muon {
@@ -36,10 +36,13 @@ public:
           iterations_(options.count("ns_steps", 5, "Newton-Schulz iterations")),
           match_adamw_(options.choice("adjust_lr", {"original", "match_rms_adamw"},
                                       "How a matrix's shape scales its rate") != "original"),
+          split_(options.get("split", true, "Orthogonalise q, k and v, and the gate and up matrices, each on its own")),
           decay_(options, 0.1),
           adam_rate_(options.amount("adamw_lr", 1e-3,
                                     "The peak rate of AdamW, which takes embeddings, the head, gains and biases")),
           adam_(options) {}
+
+    static Record facts() { return {{"earlier.split", false}}; }
 
     void step(const Update& update) const {
         decay_.note_if_idle(update);
@@ -61,18 +64,35 @@ private:
         const Tensor old = parameter.moment("velocity");
         const Tensor velocity = old * momentum_ + fresh;
         assign(old, velocity, Each::update);
-        const Tensor direction = each_orthogonalised(nesterov_ ? fresh + velocity * momentum_ : velocity, iterations_);
-        const auto rows = static_cast<double>(parameter.value.dim(-2)),
-                   columns = static_cast<double>(parameter.value.dim(-1));
+        const Tensor direction = nesterov_ ? fresh + velocity * momentum_ : velocity;
+        const int64_t columns = direction.dim(-1), count = direction.type().rows() / direction.dim(-2);
+        const Tensor change = split_ && parameter.parts.size() > 1
+                                  ? change_of_parts(direction, count, parameter.parts)
+                                  : change_of(reshape(direction, {count, direction.dim(-2), columns}));
+        update.move(parameter, reshape(change, direction.shape()) + parameter.value * (-rate * decay_.of(parameter)));
+    }
+
+    // Of [count, rows, columns], at the peak rate.
+    Tensor change_of(Tensor stack) const {
+        const auto rows = static_cast<double>(stack.dim(1)), columns = static_cast<double>(stack.dim(2));
         const double adjustment =
             match_adamw_ ? 0.2 * std::sqrt(std::max(rows, columns)) : std::sqrt(std::max(1.0, rows / columns));
-        update.move(parameter, direction * (-rate * adjustment) + parameter.value * (-rate * decay_.of(parameter)));
+        return each_orthogonalised(stack, iterations_) * (-rate * adjustment);
+    }
+
+    // Where the pattern of parts repeats, as it does for each head, a layer is made of its rows from all repeats.
+    Tensor change_of_parts(Tensor direction, int64_t count, const Ints& parts) const {
+        const int64_t period = std::reduce(parts.begin(), parts.end()), columns = direction.dim(-1);
+        Tensors layers = split(reshape(direction, {direction.type().rows() / period, period, columns}), 1, parts);
+        for (Tensor& layer : layers)
+            layer = reshape(change_of(reshape(layer, {count, layer.type().rows() / count, columns})), layer.shape());
+        return concat(layers, 1);
     }
 
     double momentum_;
     bool nesterov_;
     int64_t iterations_;
-    bool match_adamw_;
+    bool match_adamw_, split_;
     WeightDecay decay_;
     double adam_rate_;
     Adam adam_;

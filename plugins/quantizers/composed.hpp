@@ -61,7 +61,7 @@ private:
     Tensor rotated(Tensor x) const {
         const double entry = 1 / std::sqrt(static_cast<double>(rotation_));
         const Tensor matrix = emit("hadamard_matrix", {}, {{"size", rotation_}})[0];
-        const Tensor blocks = reshape(x, {x.type().size() / rotation_, rotation_});
+        const Tensor blocks = reshape(x, {x.type().rows(), x.dim(-1) / rotation_, rotation_});
         const double rounding = from_bf16(to_bf16(static_cast<float>(entry))) / entry;
         return reshape(matmul(blocks, matrix, {.b_factor = rounding, .dtype = f32, .exact = true}), x.shape());
     }

@@ -124,7 +124,7 @@ private:
 class Current : public Fp8Quantizer {
 public:
     explicit Current(Options& options) : Fp8Quantizer(options, {"hybrid", "e4m3", "e5m2"}) {}
-    static Record facts() { return {{"depends_on_layout", true}}; }
+    static Record facts() { return {{"depends_on_layout", true}, {"spans_samples", true}}; }
 
 private:
     Quantized round(const Use& use, bool rows, bool columns) const override {
@@ -143,7 +143,7 @@ public:
                  options.get("power_of_two", false, "Round the scale down, as Transformer Engine did up to 0.12")}} {
         if (rule_.get<int64_t>("margin") > 64) options.reject("margin", "must be at most 64");
     }
-    static Record facts() { return {{"depends_on_layout", true}}; }
+    static Record facts() { return {{"depends_on_layout", true}, {"spans_samples", true}}; }
 
 private:
     // A weight is cast once a step. Skipped steps move the scales too.

@@ -25,7 +25,7 @@ public:
                        {"passes", method != Method::pact || !read_upstream(options, "zero gradient for the input")}};
     }
 
-    static Record facts() { return {{"depends_on_layout", true}}; }
+    static Record facts() { return {{"depends_on_layout", true}, {"spans_samples", true}}; }
 
 private:
     static Tensor declared(const std::string& name, bool trained) {

@@ -12,7 +12,9 @@ public:
                       {"rounds", options.count("max_rounds", 1000, "Where the iteration stops even so")}} {}
 
     // Training balances the tokens of one micro-batch against each other.
-    static Record facts() { return {{"depends_on_layout", true}}; }
+    static Record facts() {
+        return {{"depends_on_layout", true}, {"changeable_keys", Strings{"tolerance", "max_rounds"}}};
+    }
 
     Routing route(const std::string& layer, Tensor logits) const {
         const Tensor choices =

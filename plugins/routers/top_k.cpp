@@ -31,7 +31,10 @@ public:
         if (gate_scale_ == 0) options.reject("gate_scale", "must be positive");
     }
 
-    Record facts() const { return {{"depends_on_layout", balance_ > 0 || capacity_ > 0}}; }
+    Record facts() const {
+        return {{"depends_on_layout", balance_ > 0 || capacity_ > 0},
+                {"changeable_keys", Strings{"balance_loss", "balance_over", "z_loss", "capacity", "drop"}}};
+    }
 
     Routing route(const std::string& layer, Tensor logits) const {
         const int64_t experts = logits.dim(1);

@@ -89,7 +89,7 @@ public:
             if (total_ == 0) total_ = fine_total;
         }
         if (total_ == 0) options_.reject("clock", "needs a limit in steps, tokens or micro-batches");
-        rise_ = in_steps(warm_up_, total_);
+        rise_ = in_steps(warm_up_for(run, warm_up_), total_);
         fall_ = in_steps(cool_down_, total_);
         if (rise_ + fall_ > total_)
             options_.reject(fall_ > 0 ? "cooldown" : "warmup", text("does not fit into a run of ", total_));

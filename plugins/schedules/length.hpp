@@ -14,6 +14,11 @@ inline double read_length(Options& options, const char* key, double fallback,
     return length;
 }
 
+// A fork that extends a run keeps the parent's warm-up, of which the new, longer run has a smaller fraction.
+inline double warm_up_for(const Record& run, double length) {
+    return length < 1 ? length * run.get("warmup_scale", 1.0) : length;
+}
+
 // 0.29 x 100 falls just short of 29.
 inline double in_steps(double length, double total) { return length < 1 ? std::floor(length * total + 1e-9) : length; }
 

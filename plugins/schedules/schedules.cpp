@@ -26,7 +26,7 @@ public:
         const auto total = static_cast<double>(run.get<int64_t>("steps"));
         if (total == 0 && length_ > 0 && length_ < 1)
             options_.reject("warmup", "a share needs a limit in steps, tokens or micro-batches");
-        steps_ = in_steps(length_, total);
+        steps_ = in_steps(warm_up_for(run, length_), total);
         if (total > 0 && steps_ > total && !std::exchange(warned_, true))
             warn(text("schedule.warmup is ", steps_, " steps, so a run of ", total, " never reaches its peak rate"));
     }
@@ -63,13 +63,20 @@ private:
 enum class Fall { linear, cosine, square_root };
 
 // A warm-up, the peak rate for as long as the decay leaves, and then the decay, whose last step runs at the floor.
+// A floor of 0 is reached one step later, so that the last step still changes the weights.
 class Decaying {
 public:
     Decaying(Options& options, Fall fall, double floor)
         : warm_up_(options),
           fall_(fall),
-          floor_(options.amount("floor", floor, "The last step's share of the peak rate", 1)),
-          options_(options) {}
+          floor_(options.amount("floor", floor, "The share of the peak rate at which the decay ends", 1)),
+          idle_last_step_(options.get("idle_last_step", false,
+                                      "With a floor of 0, run the last step at that rate, and not just above it")),
+          options_(options) {
+        if (idle_last_step_ && floor_ > 0) options.reject("idle_last_step", "needs floor = 0");
+    }
+
+    Record facts() const { return {{"earlier.idle_last_step", floor_ == 0}}; }
 
     void start(const Record& run) {
         total_ = static_cast<double>(run.get<int64_t>("steps"));
@@ -83,7 +90,8 @@ public:
     double factor(const Record& clocks) const {
         const double done = steps_done(clocks);
         if (done < decay_start_) return warm_up_.factor(done);
-        const double progress = std::min(1.0, (done - decay_start_ + 1) / (total_ - decay_start_));
+        const double end = floor_ > 0 || idle_last_step_ ? total_ : total_ + 1;
+        const double progress = std::min(1.0, (done - decay_start_ + 1) / (end - decay_start_));
         if (fall_ == Fall::cosine) return half_cosine(1, floor_, progress);
         return floor_ + (1 - floor_) * (1 - (fall_ == Fall::linear ? progress : std::sqrt(progress)));
     }
@@ -95,6 +103,7 @@ private:
     WarmUp warm_up_;
     Fall fall_;
     double floor_;
+    bool idle_last_step_;
     Options options_;
     double total_ = 0;
     double decay_start_ = 0;
@@ -135,7 +144,7 @@ public:
         if (end_ == 0)
             options_.reject("decay_steps",
                             "must be given where the run has no limit in steps, tokens or micro-batches");
-        peak_ = warm_up_ < 1 ? warm_up_ * end_ : warm_up_;
+        peak_ = warm_up_ < 1 ? (decay_steps_ > 0 ? warm_up_ : warm_up_for(run, warm_up_)) * end_ : warm_up_;
         if (peak_ >= end_)
             options_.reject("warmup", text("must end before the decay does, at update ", static_cast<int64_t>(end_)));
     }

@@ -77,9 +77,7 @@ std::string fault_of(const AttentionSlice& slice) try {
     const int64_t needed = workspace_of_plan(slice, properties_of(slice.architecture)),
                   planned = estimated_workspace(slice);
     const bool close = needed <= planned && planned <= 2 * needed + 2 * workspace_slack;
-    return close && std::getenv("V") == nullptr
-               ? ""
-               : text("cuDNN needs ", needed, " bytes, and ", planned, " were planned");
+    return close ? "" : text("cuDNN needs ", needed, " bytes, and ", planned, " were planned");
 } catch (const Error& error) {
     return error.what();
 }

@@ -23,10 +23,13 @@ struct Cpu {
 
     static Record open() {
         constexpr const char* names[] = {"sse2", "avx2", "avx512"};
-        return {
-            {"hardware", processor_name()},          {"vectors", names[static_cast<int>(cpu::vectors())]},
-            {"threads", omp_get_max_threads()},      {"threads_variable", "OMP_NUM_THREADS"},
-            {"side_by_side", omp_get_max_threads()}, {"free_memory", sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)}};
+        return {{"hardware", processor_name()},
+                {"vectors", names[static_cast<int>(cpu::vectors())]},
+                {"threads", omp_get_max_threads()},
+                {"threads_variable", "OMP_NUM_THREADS"},
+                {"side_by_side", omp_get_max_threads()},
+                {"free_memory", sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)},
+                {"uses_host_memory", true}};
     }
 
     static void* stream() { return nullptr; }

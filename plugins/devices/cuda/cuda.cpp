@@ -43,7 +43,12 @@ public:
         : survey_(options.get("survey", false, "Only describe the GPUs, and occupy none")),
           assume_(options.get("assume", false, "Describe a GPU even where there is none")),
           assumed_(options.count("architecture", 90, "Of that GPU")),
-          index_(options.count("index", 0, "Which of the visible GPUs, counted round and round", 0)) {}
+          index_(options.count("index", 0, "Which of the visible GPUs, counted round and round", 0)) {
+        const Ints known{50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121};
+        if (std::ranges::count(known, assumed_) == 0)
+            options.reject("architecture",
+                           "no GPU has that compute capability; an A100 has 80, an H100 90 and a B200 100");
+    }
     Cuda(const Cuda&) = delete;
     Cuda& operator=(const Cuda&) = delete;
     ~Cuda() {

@@ -54,6 +54,7 @@ public:
         if (contacts == 0 || contacts == std::ssize(known))
             options_.reject("fit", text("has ", contacts, " contacts in ", known.size(), " pairs, so nothing to fit"));
         if (maps_ > 0 && run.get<int64_t>("rank") == 0) directory_ = run.get("directory", std::string());
+        identity_ = run.get("identity", std::string());
     }
 
     Record evaluate(const Record& clocks, const Run& run) const {
@@ -68,7 +69,7 @@ public:
         metrics.set("contacts/heads_used", regression ? int64_t{std::ranges::count_if(regression->weights, used)} : 0);
         predictions.resize(std::min<size_t>(predictions.size(), maps_));
         if (!directory_.empty())
-            write_map_file(directory_ / "contacts.json", clocks.get<int64_t>("step"), fitted_, predictions);
+            write_map_file(directory_ / "contacts.json", identity_, clocks.get<int64_t>("step"), fitted_, predictions);
         return metrics;
     }
 
@@ -166,6 +167,7 @@ private:
     msa::Cropper cropper_;
     std::vector<Protein> fitted_, scored_;
     std::filesystem::path directory_;
+    std::string identity_;
 };
 
 LATHE_PLUGIN(evaluator<Contacts>({"contacts", "Predicts residue contacts from row attention, and scores them"}));

@@ -30,9 +30,10 @@ Json describe(const Prediction& prediction) {
 
 }  // namespace
 
-void write_map_file(const std::filesystem::path& path, int64_t step, const std::vector<Protein>& fitted,
-                    const std::vector<Prediction>& predictions) {
-    Json document{{"format", 1}, {"step", step}, {"fitted_on", Json::array()}, {"proteins", Json::array()}};
+void write_map_file(const std::filesystem::path& path, const std::string& run, int64_t step,
+                    const std::vector<Protein>& fitted, const std::vector<Prediction>& predictions) {
+    Json document{
+        {"format", 1}, {"run", run}, {"step", step}, {"fitted_on", Json::array()}, {"proteins", Json::array()}};
     for (const Protein& protein : fitted) document["fitted_on"].push_back(protein.name);
     for (const Prediction& prediction : predictions) document["proteins"].push_back(describe(prediction));
 

@@ -14,7 +14,7 @@ struct Prediction {
 };
 
 // Replaces the file in one step.
-void write_map_file(const std::filesystem::path& path, int64_t step, const std::vector<Protein>& fitted,
-                    const std::vector<Prediction>& predictions);
+void write_map_file(const std::filesystem::path& path, const std::string& run, int64_t step,
+                    const std::vector<Protein>& fitted, const std::vector<Prediction>& predictions);
 
 }  // namespace lathe::contacts

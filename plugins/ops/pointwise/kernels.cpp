@@ -87,8 +87,9 @@ struct Tanh {
     LATHE_HOST_DEVICE static float of(float x) { return tanhf(x); }
 };
 
-LATHE_PLUGIN(kernel({"fill", fill_kernel}), kernel({"broadcast", broadcast_kernel}), kernel({"cast", scale_kernel}),
-             kernel({"scale", scale_kernel}), kernel({"add", add_kernel}), kernel({"multiply", multiply_kernel}),
+LATHE_PLUGIN(kernel({"fill", fill_kernel}), kernel({"fill_like", fill_kernel}), kernel({"broadcast", broadcast_kernel}),
+             kernel({"cast", scale_kernel}), kernel({"scale", scale_kernel}), kernel({"add", add_kernel}),
+             kernel({"multiply", multiply_kernel}),
 
              kernel({"maximum", maximum_kernel}), kernel({"sigmoid", map_each<Sigmoid>}),
              kernel({"relu", map_each<Relu>}), kernel({"sign", map_each<Sign>}), kernel({"square", map_each<Square>}),

@@ -55,7 +55,8 @@ Tensors arithmetic_case() {
 
 Tensors activations_case() {
     const Tensor x = probe("x", {5, 131}) * 2;
-    return {sigmoid(x), maximum(normal("a", {77}), normal("b", {77}))};
+    return {sigmoid(x), maximum(normal("a", {77}), normal("b", {77})),
+            emit("fill_like", {normal("c", {77})}, {{"value", 3.0}})[0]};
 }
 
 // From below the least subnormal to beyond the largest value, with a ragged end.
@@ -67,6 +68,7 @@ Tensors fp8_case() {
 
 LATHE_PLUGIN(
     op({.name = "fill", .help = "A constant", .infer = infer_fill}),
+    op({.name = "fill_like", .help = "A constant of x's type and size", .infer = like_first, .gradient = no_gradient}),
     op({.name = "cast", .help = "Another type, after an optional scale", .infer = infer_cast, .gradient = unchanged}),
     op({.name = "add", .help = "a + b", .infer = infer_add, .gradient = add_gradient, .in_place = {0, 0, 0, 1}}),
     op({.name = "multiply", .help = "a * b", .infer = infer_multiply, .gradient = multiply_gradient}),

@@ -4,6 +4,7 @@
 #include <array>
 #include <lathe/operand.hpp>
 #include <lathe/plugin.hpp>
+#include <numeric>
 
 namespace lathe {
 
@@ -78,11 +79,22 @@ public:
         return layer;
     }
 
+    // The same layer, marked as several layers in one matrix, such as q, k and v, for optimizers that treat each matrix
+    // as a whole. `parts` are their counts of outputs. If those are fewer than all, the pattern repeats.
+    Linear fusing(Ints parts) const {
+        const int64_t outputs = std::reduce(parts.begin(), parts.end());
+        require(!parts.empty() && std::ranges::min(parts) > 0 && weight_.dim(-2) % outputs == 0, scope_.name,
+                ": parts of [", join(parts), "] do not make up its ", weight_.dim(-2), " outputs");
+        Linear layer = *this;
+        layer.parts_ = std::move(parts);
+        return layer;
+    }
+
     Tensor operator()(Tensor input) const {
         const Operand x = operand("activation", {.values = input, .groups = groups_});
         const Operand w = operand("weight", {.values = weight_, .groups = groups_, .stacked = true});
-        const Tensor y = region("linear", scope_.name,
-                                x.record("x").merge(w.record("w")).merge({{"input", input}, {"weight", weight_}}),
+        const Record values{{"input", input}, {"weight", weight_}, {"parts", parts_}};
+        const Tensor y = region("linear", scope_.name, x.record("x").merge(w.record("w")).merge(values),
                                 [&] { return product(scope_.name, x, w, compute_dtype()); });
         return named((scope_ / "output").name, bias_ ? add_bias(y, bias_, groups_) : y);
     }
@@ -98,6 +110,7 @@ private:
     Scope scope_;
     Tensor weight_, bias_;
     Groups groups_;
+    Ints parts_;
 };
 
 class Rope {

@@ -11,6 +11,7 @@ struct Parameter {
     std::string role;  // "matrix", "embedding", "head", "gain" or "bias"
     Tensor value;
     Tensor gradient;  // before clipping, and under the loss scale
+    Ints parts;       // of a matrix that fuses several layers; see Linear::fusing
 
     // State that starts at zero. Give it its next value with `assign(..., Each::update)`.
     Tensor moment(const char* suffix) const { return state(text(name, '.', suffix), fill(value.shape(), 0)); }
@@ -30,7 +31,9 @@ struct Update {
           number(request.get<Tensor>("update")) {
         const auto names = request.get<Strings>("names"), roles = request.get<Strings>("roles");
         const auto values = request.get<Tensors>("parameters"), gradients = request.get<Tensors>("gradients");
-        for (size_t i = 0; i < names.size(); ++i) parameters.push_back({names[i], roles[i], values[i], gradients[i]});
+        for (size_t i = 0; i < names.size(); ++i)
+            parameters.push_back(
+                {names[i], roles[i], values[i], gradients[i], request.get(names[i] + ".parts", Ints())});
     }
 
     Tensor clipped(const Parameter& parameter) const { return cast(parameter.gradient, f32, gradient_scale); }

@@ -8,8 +8,8 @@ namespace lathe {
 
 // The contents of the tensor "clock".
 struct Clock {
-    int64_t seed;
-    int64_t step;
+    int64_t seed;          // in evaluation it is -1, so that all runs get the same random numbers there
+    int64_t step;          // the steps that the weights have behind them, in training and in evaluation
     int64_t first_sample;  // of this micro-batch, counted within its step
     int64_t micro_batch;
 };

@@ -19,7 +19,8 @@ struct Model {
 
     Tensor block(const Scope& scope, Tensor x, const Rope& rope) const {  // [batch, time, width]
         const RmsNorm norm(scope / "norm", width);
-        const Linear qkv(scope / "qkv", width, 3 * width), out(scope / "out", width, width);
+        const Linear qkv = Linear(scope / "qkv", width, 3 * width).fusing({width, width, width});
+        const Linear out(scope / "out", width, width);
         const Linear up(scope / "up", width, 4 * width), down(scope / "down", 4 * width, width);
         return residual(scope / "branch", x, "causal", [&](Tensor stream) {
             const Tensor input = norm(stream);

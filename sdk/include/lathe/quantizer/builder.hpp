@@ -167,7 +167,7 @@ private:
         if (rotation.size > 1) {
             const bool dense = drawn && drawn.type().rank() == 2;
             const Tensor matrix = dense ? drawn : emit("hadamard_matrix", {drawn}, {{"size", rotation.size}})[0];
-            const Tensor blocks = reshape(z, {z.type().size() / rotation.size, rotation.size});
+            const Tensor blocks = reshape(z, {z.type().rows(), z.dim(-1) / rotation.size, rotation.size});
             z = reshape(matmul(blocks, matrix, {.dtype = f32, .exact = true}), z.shape());
         }
         call.merge({{"rotation", 1}, {"x_factor", 1.0}, {"rows", true}, {"columns", false}});
@@ -181,7 +181,8 @@ private:
         if (inspecting()) {
             const Tensors exact = emit(op, {z, {}, {}, {}, uniform, {}, found},
                                        call.merge({{"dtype", f32}, {"masked", true}, {"flag_clipped", true}}));
-            const Tensor clipped = emit("unrotate", {fill(z.shape(), 1), exact[detail::mask_output]}, {{"size", 1}})[0];
+            const Tensor ones = emit("fill_like", {z}, {{"value", 1.0}})[0];
+            const Tensor clipped = emit("unrotate", {ones, exact[detail::mask_output]}, {{"size", 1}})[0];
             const Tensor values = exact[detail::rows_output];
             expose(use, {z, values * factor, clipped, cast(carried, f32, scale) + values * -1});
         }
