@@ -3,7 +3,7 @@ find_package(spdlog REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB engine_sources CONFIGURE_DEPENDS log.cpp process.cpp threads.cpp audit/*.cpp check/*.cpp config/*.cpp graph/*.cpp grid/*.cpp
+file(GLOB engine_sources CONFIGURE_DEPENDS log.cpp process.cpp resources.cpp audit/*.cpp check/*.cpp config/*.cpp graph/*.cpp grid/*.cpp
      ranks/*.cpp registry/*.cpp scoring/*.cpp store/*.cpp train/*.cpp)
 add_library(lathe_host STATIC ${engine_sources})
 target_include_directories(lathe_host PUBLIC .)

@@ -10,6 +10,8 @@
 
 #include <array>
 #include <atomic>
+#include <cstring>
+#include <lathe/error.hpp>
 #include <mutex>
 
 namespace lathe::host {
@@ -30,16 +32,24 @@ struct Log {
     spdlog::logger file = plain_logger(early);
     bool status_shown = false;
     std::string label;
+    int output_error = 0;
+
+    // A terminal that has gone must not end a run, so a failure is only noted.
+    void flush() {
+        std::fflush(stdout);
+        if (output_error == 0 && std::ferror(stdout) != 0) output_error = errno != 0 ? errno : EIO;
+    }
 
     void show_status(std::string_view line) {
-        if (status_shown || !line.empty()) fmt::print("\r\x1b[K{}", line);
-        std::fflush(stdout);
+        if (status_shown || !line.empty()) std::fputs(text("\r\x1b[K", line).c_str(), stdout);
+        flush();
         status_shown = !line.empty();
     }
 
     void write(spdlog::logger& terminal, std::string_view prefix, std::string_view line) {
         show_status("");
         terminal.info("{}{}{}", label, prefix, line);
+        flush();
         file.info("{}{}{}", label, prefix, line);
     }
 };
@@ -78,6 +88,13 @@ void copy_log_to(const std::filesystem::path& file) {
     log().file = plain_logger(std::make_shared<spdlog::sinks::basic_file_sink_st>(file.string()));
     for (const auto& message : log().early->last_raw()) log().file.info("{}", message.payload);
     copy_for_last_words = open(file.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+}
+
+void flush_standard_output() {
+    const std::lock_guard lock(log().mutex);
+    log().flush();
+    if (log().output_error != 0)
+        throw Error(text("cannot write to standard output: ", std::strerror(log().output_error)));
 }
 
 void log_to_standard_error() { log().out = log().errors; }

@@ -14,6 +14,9 @@ void report_last_words(std::initializer_list<const char*> parts);
 // From now on, and back to the start of the process, everything printed is appended to `file` too.
 void copy_log_to(const std::filesystem::path& file);
 
+// Throws if anything that was printed to standard output has been lost.
+void flush_standard_output();
+
 // Leaves standard output to a command's result.
 void log_to_standard_error();
 

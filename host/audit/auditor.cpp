@@ -60,6 +60,12 @@ std::vector<float> Auditor::draw() {
     return session_.engine.read_floats(kept.get<std::string>("products"));
 }
 
+bool Auditor::lower_loss_scale() {
+    if (!session_.experiment.loss_scaler || progress_.loss_scale.value <= 1) return false;
+    progress_.loss_scale.value /= 16;
+    return true;
+}
+
 void Auditor::clear(const char* sum) const {
     for (const Variable& parameter : parameters_)
         session_.engine.write(sum + parameter.name, std::vector<float>(parameter.type.size()));

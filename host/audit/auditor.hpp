@@ -15,6 +15,8 @@ public:
 
     // One series for each parameter. A batch is the first micro-batch of a step, and a draw has a step's randomness.
     std::vector<Series> measure(int64_t batches, int64_t draws);
+    // For the next measurement. False if there is no loss scale, or none lower.
+    bool lower_loss_scale();
 
 private:
     Tensor gradient_in(const Record& tensors, const Variable& parameter) const;

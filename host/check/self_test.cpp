@@ -108,11 +108,7 @@ std::string way_out(const Experiment& experiment, SelfTest& test,
                     const std::function<std::vector<Blueprint>(const Experiment&)>& plan) {
     for (const char* setting : {"train.carrier=bf16", "train.fuse=false", "train.precision=tf32"}) {
         bool passes = false;
-        detail::guard([&] {
-            const Experiment changed(overridden(experiment.sections().front()->given(), {setting}),
-                                     experiment.shared_registry());
-            passes = test.mismatch_in(forms_of(plan(changed))).empty();
-        });
+        detail::guard([&] { passes = test.mismatch_in(forms_of(plan(*experiment.with({setting})))).empty(); });
         if (passes) return text("It passes with --set ", setting, '.');
     }
     return "No setting avoids it on this device, but train.device=cpu does.";

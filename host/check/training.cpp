@@ -43,7 +43,7 @@ Strings repeats(const Trial& trial) {
 
 Strings resumes(const Trial& trial) {
     const TemporaryFolder folder;
-    const Checkpoints checkpoints(folder.path);
+    const Checkpoints checkpoints(folder.path, "a trial");
     Rehearsal unbroken(trial);
     take_steps(unbroken, steps / 2);
     checkpoints.save(unbroken.session.engine, unbroken.session.ranks, unbroken.trainer.progress, [] {});

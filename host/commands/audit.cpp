@@ -121,8 +121,12 @@ int audit_command(const AuditArguments& arguments) {
 
     Auditor auditor(*experiment, session, progress);
     require(!auditor.parameters().empty(), "the model has no parameters to audit");
-    const std::vector<Row> rows = judge_all(auditor.parameters(), auditor.measure(arguments.batches, arguments.draws),
-                                            rounding_of(experiment->train.precision));
+    std::vector<Row> rows;
+    // As in training, an overflow in fp16 only means that the loss scale is still too large.
+    do {
+        rows = judge_all(auditor.parameters(), auditor.measure(arguments.batches, arguments.draws),
+                         rounding_of(experiment->train.precision));
+    } while (verdict_of(rows) == "not finite" && auditor.lower_loss_scale());
     Strings schemes;
     for (const Selected& table : experiment->backward) schemes.push_back(table.plugin.plugin().name());
     const int64_t tokens = experiment->train.micro_batch * session.data.length();
@@ -137,6 +141,7 @@ int audit_command(const AuditArguments& arguments) {
                {"tokens", tokens},
                {"verdict", verdict_of(rows)},
                {"all", json_of(rows.back())}};
+    if (run) audit["run"] = run->record.identity.hash();
     for (size_t i = 0; i + 1 < rows.size(); ++i) audit["layers"].push_back(json_of(rows[i]));
 
     if (arguments.json) {
@@ -152,7 +157,6 @@ int audit_command(const AuditArguments& arguments) {
         fmt::print("\n");
         print_table(rows);
     }
-    std::fflush(stdout);
     if (run && overrides.empty()) save(run->directory / "audit.json", audit);
     return exit_done;
 }

@@ -48,7 +48,7 @@ void warn_of_unlisted_runs(const fs::path& directory, const std::vector<Job>& jo
 void print_actions(const fs::path& directory, const std::vector<Job>& jobs, const WorkerOptions& options, bool json) {
     Json runs = Json::array();
     for (const Job& job : jobs) {
-        const RunStatus status = status_of(directory / job.name, job.identity);
+        const RunStatus status = status_of(directory, job);
         const std::string skip = reason_to_skip(status, options);
         const char* action = !skip.empty()               ? "skip"
                              : status.state == "stale"   ? "replace"
@@ -94,6 +94,7 @@ int grid_command(const GridArguments& arguments) {
     }
 
     std::vector<Job> all, jobs;
+    std::optional<StartingUp> starting_up(std::in_place);
     for (const GridRun& run : grid.runs) {
         const bool chosen = arguments.only.empty() ||
                             std::any_of(arguments.only.begin(), arguments.only.end(),
@@ -101,6 +102,7 @@ int grid_command(const GridArguments& arguments) {
         all.push_back(plan_job(grid, run, directory, chosen));
         if (chosen) jobs.push_back(all.back());
     }
+    starting_up.reset();
 
     WorkerOptions options{arguments.jobs, arguments.fail_fast, arguments.retry_failed, arguments.no_wait,
                           arguments.json};

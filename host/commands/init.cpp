@@ -18,7 +18,7 @@ int init_command(const InitArguments& arguments) {
 
     create_new_folder(directory);
     const std::unique_ptr<Owner> owner = Owner::take(directory, experiment->checkpoint.takeover_seconds);
-    Checkpoints(directory).save(session.engine, session.ranks, {}, [] {});
+    Checkpoints(directory, record.identity.hash()).save(session.engine, session.ranks, {}, [] {});
     write_atomically(directory / "experiment.toml", experiment->resolved_toml());
     const Strings tokenizer = session.data.facts().get("kept_files", Strings());
     keep_tokenizer(tokenizer.empty() ? initial_tokenizer(*experiment) : tokenizer, directory);

@@ -6,7 +6,7 @@
 #include "commands.hpp"
 #include "log.hpp"
 #include "registry/registry.hpp"
-#include "threads.hpp"
+#include "resources.hpp"
 
 namespace lathe::host {
 namespace {
@@ -56,7 +56,7 @@ void add_training_commands(CLI::App& app, Command& chosen) {
         ->type_name("N")
         ->check(CLI::Range(1, 1024).description(""));
     add_job_options(run, running);
-    run.footer("SIGTERM, SIGINT and SIGUSR1 save the run and exit with status 75.");
+    run.footer("SIGTERM, SIGINT, SIGHUP and SIGUSR1 save the run and exit with status 75.");
 
     auto [bench, timing] = add_command(app, chosen, "bench", "Time whole steps on synthetic batches", bench_command);
     add_source(bench, "FILE", "The experiment", timing.experiment);
@@ -92,9 +92,12 @@ void add_study_commands(CLI::App& app, Command& chosen) {
         ->type_name("NAME");
     plan.add_option_function<int64_t>(
             "--architecture", [&chosen = planning.architecture](int64_t value) { chosen = value; },
-            "Of an absent device (default: its own choice)")
+            "The compute capability of an absent GPU, such as 90 for an H100 (the default) or 100 for a B200")
         ->type_name("N")
-        ->check(CLI::PositiveNumber.description(""));
+        ->check([](const std::string& given) {
+            const bool is_number = !given.empty() && given.find_first_not_of("0123456789") == std::string::npos;
+            return is_number ? "" : "takes a compute capability, such as 90 for an H100 or 100 for a B200";
+        });
     plan.add_flag("--json", planning.json, "Print JSON");
 
     auto [grid, working] =
@@ -333,7 +336,13 @@ int main(int count, char** words) {
         set_thread_defaults();
         host_table();
         report_crashes();
-        return dispatch(count, words);
+        const int status = dispatch(count, words);
+        // Any other status has more to say, and a run that a hang-up has stopped has lost its terminal.
+        if (status == exit_done) flush_standard_output();
+        return status;
+    } catch (const std::bad_alloc&) {
+        report_error("out of host memory; `lathe plan` shows what a run needs");
+        return exit_failed;
     } catch (const lathe::BadInput& error) {
         report_error(error.what());
         return exit_bad_input;

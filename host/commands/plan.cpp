@@ -67,6 +67,7 @@ Json as_json(const Planned& run) {
             {"workspace_bytes", e.memory.workspace},
             {"peak_bytes", e.memory.total()},
             {"checkpoint_bytes", e.checkpoint_bytes},
+            {"saving_host_bytes", e.saving_bytes},
             {"checkpoints_written", if_limited(e.checkpoints_written)},
             {"disk_bytes", if_limited(run.disk())},
             {"evaluation_share", known(e.evaluation_share)},
@@ -87,6 +88,7 @@ void print_run(const Planned& run) {
     fmt::print("memory       {}{}: an arena of {} and a workspace of {}\n", in_binary_units(e.memory.total()),
                run.ranks > 1 ? text(" on each of ", run.ranks, " ranks") : "", in_binary_units(e.memory.arena()),
                in_binary_units(e.memory.workspace));
+    fmt::print("saving       {} more of host memory\n", in_binary_units(e.saving_bytes));
     const char* const bound = e.at_most ? "at most " : "";
     if (e.steps > 0) {
         fmt::print("steps        {}, over {}{} tokens\nepochs       {}\n", e.steps, bound, e.tokens, epochs_of(e));

@@ -31,7 +31,7 @@ std::vector<Listed> host_tables() {
     Section train("train", {}), loss_scale("loss_scale", {}), eval("eval", {}), checkpoint("checkpoint", {});
     static_cast<void>(TrainSettings(train.options()));
     static_cast<void>(LossScaler(loss_scale.options()));
-    static_cast<void>(EvalSettings(eval));
+    static_cast<void>(EvalSettings(eval, TrainSettings(Options(Record()))));
     static_cast<void>(CheckpointSettings(checkpoint.options()));
     return {{"table", "train", "Limits, batches, precision and switches", "", 0, train.declared()},
             {"table", "loss_scale", "What keeps fp16 gradients in range", "", 0, loss_scale.declared()},

@@ -3,6 +3,7 @@
 #include "commands.hpp"
 #include "log.hpp"
 #include "ranks/launcher.hpp"
+#include "train/continuation.hpp"
 #include "train/estimate.hpp"
 
 namespace lathe::host {
@@ -30,15 +31,23 @@ int run_command(const RunArguments& arguments) {
     const int64_t ranks = placement.count > 1 ? placement.count : arguments.ranks;
     Strings overrides = arguments.experiment.overrides;
     if (ranks > 0) overrides.push_back(text("train.ranks=", ranks));
+    if (!arguments.from.empty())
+        overrides.push_back("train.from=" + toml_text(Value(fs::absolute(arguments.from).string())));
 
     const fs::path file = arguments.experiment.name;
     const fs::path directory = arguments.out.empty() ? "runs" / file.stem() : fs::path(arguments.out);
     const Setting settings = read_experiment(file, overrides);
     const bool frozen = arguments.frozen && fs::exists(directory / "run.json");
-    const Experiment experiment(settings, registry_with(frozen ? frozen_snapshots(directory) : snapshots_for(file)));
-    if (experiment.train.ranks != placement.count)
-        return launch_ranks(words_for_a_rank(arguments), experiment.train.ranks, survey_device(experiment));
-    TrainingRun run(experiment, directory, arguments.from, placement);
+    auto experiment = std::make_unique<Experiment>(
+        settings, registry_with(frozen ? frozen_snapshots(directory) : snapshots_for(file)));
+    if (experiment->train.ranks != placement.count)
+        return launch_ranks(words_for_a_rank(arguments), experiment->train.ranks, survey_device(*experiment));
+    const std::optional<RunRecord> stored = RunRecord::read(directory);
+    if (const Strings kept = stored ? settings_kept_by(*stored, *experiment) : Strings(); !kept.empty()) {
+        print(text("keeping ", join(kept), ", with which this run began"));
+        experiment = experiment->with(kept);
+    }
+    TrainingRun run(*experiment, directory, placement);
     return run.train() ? exit_done : exit_stopped;
 }
 

@@ -1,5 +1,7 @@
 #include "device.hpp"
 
+#include "resources.hpp"
+
 namespace lathe::host {
 
 Device::Device(const Registry& registry, const std::string& name, const Strings& options) {
@@ -17,6 +19,9 @@ Device::Device(const Registry& registry, const std::string& name, const Strings&
     for (const auto& [priority, candidate] : candidates) {
         facts_ = {{"device", candidate.plugin().name()}};
         candidate.call(&LatheDevice::open, facts_.sink(), &stream_);
+        if (facts_.get("uses_host_memory", false))
+            facts_.set("free_memory", std::min(facts_.get<int64_t>("free_memory"),
+                                               ControlGroups::own().free_memory().value_or(INT64_MAX)));
         if (!facts_.has("unavailable")) {
             instance_ = candidate;
             return;

@@ -32,8 +32,9 @@ struct Variable {
     Share share;
     Joining joining = Joining::never;
     int32_t reduction = LATHE_SUM;
-    int64_t keeper = -1;  // under a sharded optimizer, which of the ranks that share this part updates it
-    bool held = true;     // whether this rank has it in memory
+    int64_t keeper = -1;    // under a sharded optimizer, which of the ranks that share this part updates it
+    bool held = true;       // whether this rank has it in memory
+    std::string optimizes;  // of an optimizer's state, the parameter that it belongs to
 
     // With the parts that other ranks hold.
     Type whole() const {

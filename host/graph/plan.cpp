@@ -62,6 +62,7 @@ public:
         for (const Assignment& assignment : assignments_) add_copy(assignment);
         lay_out_scratch();
         plan_.varying_tensors = varying_.count();
+        plan_.reshapes = varying_.reshapes();
         return std::move(plan_);
     }
 
@@ -238,6 +239,14 @@ private:
 };
 
 }  // namespace
+
+Type Reshape::for_elements(int64_t count) const {
+    const int64_t others = bound.size() / bound.dim(axis);
+    require(count % others == 0, count, " values do not fill a shape like ", bound);
+    Type type = bound;
+    type.shape[axis] = count / others;
+    return type;
+}
 
 double Plan::flops() const {
     double total = 0;

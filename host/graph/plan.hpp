@@ -40,11 +40,21 @@ struct Copy {
     int64_t varying = -1;  // which tensor of varying size it is, if any; what lies beyond its true size is zeroed
 };
 
+// A view of a whole tensor of varying size, whose `axis` takes up the variation.
+struct Reshape {
+    int64_t from, to;  // which tensors of varying size they are
+    Type bound;
+    int64_t axis;
+
+    Type for_elements(int64_t count) const;
+};
+
 struct Plan {
     std::vector<Buffer> buffers;
     std::vector<Copy> first_copies;  // of variables that are assigned to others and then overwritten
     std::vector<Step> steps;
     std::vector<Copy> last_copies;  // of values that could not be computed in their variable
+    std::vector<Reshape> reshapes;
     int64_t scratch = 0;
     int64_t workspace = 0;
     int64_t varying_tensors = 0;

@@ -71,10 +71,20 @@ void Program::launch(size_t step) {
     kernel.check(kernel.enter(kernel.table<LatheKernel>().launch, kernel_states_[step].get(), &call));
     for (int64_t i = 0; !varying.empty() && i < call.output_count; ++i) {
         if (varying[call.input_count + i] < 0) continue;
-        Type& type = true_types_[varying[call.input_count + i]] = detail::from_abi(call.outputs[i].type);
-        if (i > 0 || true_rows < 0) continue;
-        if (true_rows > type.shape[0]) kernel.fault("it made ", true_rows, " rows of ", type);
-        type.shape[0] = true_rows;
+        Type type = detail::from_abi(call.outputs[i].type);
+        if (i == 0 && true_rows >= 0) {
+            if (true_rows > type.shape[0]) kernel.fault("it made ", true_rows, " rows of ", type);
+            type.shape[0] = true_rows;
+        }
+        set_true_type(varying[call.input_count + i], type);
+    }
+}
+
+void Program::set_true_type(int64_t varying, const Type& type) {
+    if (true_types_[varying] == type) return;
+    true_types_[varying] = type;
+    for (const Reshape& reshape : plan_.reshapes) {
+        if (reshape.from == varying) set_true_type(reshape.to, reshape.for_elements(type.size()));
     }
 }
 

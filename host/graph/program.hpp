@@ -52,6 +52,7 @@ private:
     void prepare(size_t step);
     void take_true_sizes(size_t step);
     void launch(size_t step);
+    void set_true_type(int64_t varying, const Type& type);
     void clear_tail(const Copy& kept);
 
     const Device* device_;

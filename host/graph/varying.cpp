@@ -2,16 +2,33 @@
 #include "varying.hpp"
 
 namespace lathe::host {
+namespace {
+
+// The name of the nearest named tensor that the node reads from, which tells the user the layer.
+std::string layer_around(const Graph& graph, int64_t node) {
+    std::map<LatheTensor, std::string> names;
+    for (const auto& [name, tensor] : graph.named()) names.emplace(tensor.id(), name);
+    std::set<int64_t> seen{node};
+    for (std::deque<int64_t> waiting{node}; !waiting.empty(); waiting.pop_front()) {
+        for (const Tensor input : graph.node(waiting.front()).inputs) {
+            if (!input || graph.symbol(input).producer < 0) continue;
+            if (names.contains(input.id())) return "the computation after " + names.at(input.id());
+            if (seen.insert(graph.symbol(input).producer).second) waiting.push_back(graph.symbol(input).producer);
+        }
+    }
+    return "the model";
+}
+
+}  // namespace
 
 VaryingSizes::VaryingSizes(const Graph& graph, const Ints& order) {
     for (const int64_t id : order) {
         try {
             follow(graph, graph.node(id));
         } catch (const BadInput& error) {
-            throw BadInput(text("the op '", graph.node(id).op->name(), "' cannot take rows whose count varies (",
-                                error.what(),
+            throw BadInput(text(layer_around(graph, id), " cannot take rows whose count varies (", error.what(),
                                 "), as it does for samples of varying size, and for experts with train.expert_ranks "
-                                "above 1; leave those layers out of the quantizer, scheme or evaluator that uses it"));
+                                "above 1; leave that layer out of the quantizer, scheme or evaluator that selects it"));
         }
     }
 }
@@ -19,7 +36,7 @@ VaryingSizes::VaryingSizes(const Graph& graph, const Ints& order) {
 void VaryingSizes::follow(const Graph& graph, const GraphNode& node) {
     const int32_t flags = node.op->table<LatheOp>().flags;
     if ((flags & LATHE_OP_SIZING) == 0 && numbers_of(node).empty()) return;
-    require((flags & LATHE_OP_VIEW) == 0, "its shape is fixed");
+    if ((flags & LATHE_OP_VIEW) != 0) return follow_view(graph, node);
     std::vector<Type> inputs;
     for (const Tensor input : node.inputs)
         inputs.push_back(found_.contains(input.id()) ? found_.at(input.id()).trial : graph.type_of(input));
@@ -30,6 +47,24 @@ void VaryingSizes::follow(const Graph& graph, const GraphNode& node) {
         require(graph.frozen || graph.symbol(node.outputs[i]).assignments.empty(), "its result is kept in a variable");
         found_.emplace(node.outputs[i].id(), Found{count(), outputs[i]});
     }
+}
+
+// The axis that varies in the result is the one that has as many elements before it as the source's varying axis.
+void VaryingSizes::follow_view(const Graph& graph, const GraphNode& node) {
+    const Tensor from = node.inputs[0], to = node.outputs[0];
+    if (number_of(from) < 0) return;
+    const Type source = graph.type_of(from), trial = found_.at(from.id()).trial;
+    Reshape reshape{number_of(from), count(), graph.type_of(to), 0};
+    require(reshape.bound.size() == source.size() && reshape.bound.rank() > 0, "it takes a fixed part of them");
+    int64_t outer = 1;
+    for (int64_t axis = 0; source.dim(axis) == trial.dim(axis); ++axis) outer *= source.dim(axis);
+    for (int64_t before = 1; before < outer; ++reshape.axis) {
+        before *= reshape.bound.dim(reshape.axis);
+        if (before > outer) break;
+    }
+    require(reshape.axis < reshape.bound.rank(), "it gives them a fixed shape");
+    found_.emplace(to.id(), Found{reshape.to, reshape.for_elements(trial.size())});
+    reshapes_.push_back(reshape);
 }
 
 Ints VaryingSizes::numbers_of(const GraphNode& node) const {

@@ -2,7 +2,7 @@
 // follow from them.
 #pragma once
 
-#include "graph/graph.hpp"
+#include "graph/plan.hpp"
 
 namespace lathe::host {
 
@@ -16,6 +16,7 @@ public:
     int64_t number_of(Tensor tensor) const { return found_.contains(tensor.id()) ? found_.at(tensor.id()).number : -1; }
     // See Step::varying.
     Ints numbers_of(const GraphNode& node) const;
+    const std::vector<Reshape>& reshapes() const { return reshapes_; }
 
 private:
     struct Found {
@@ -24,8 +25,10 @@ private:
     };
 
     void follow(const Graph& graph, const GraphNode& node);
+    void follow_view(const Graph& graph, const GraphNode& node);
 
     std::map<LatheTensor, Found> found_;
+    std::vector<Reshape> reshapes_;
 };
 
 }  // namespace lathe::host

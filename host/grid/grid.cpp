@@ -224,6 +224,22 @@ private:
     std::vector<ParsedAxis> axes_;
 };
 
+// Validation is counted in batches, so the runs of a sweep over train.batch would each see other samples.
+void validate_on_the_same_samples(Grid& grid) {
+    const auto batch_of = [](GridRun& run) {
+        Section train("train", run.file.entries["train"]);
+        return TrainSettings(train.options()).batch;
+    };
+    std::set<int64_t> batches;
+    for (GridRun& run : grid.runs) batches.insert(batch_of(run));
+    if (batches.size() < 2) return;
+    for (GridRun& run : grid.runs) {
+        const Setting* given = run.file.entries["eval"].find("batch");
+        if (given == nullptr || given->number() == 0)
+            run.file.merge(parse_override(text("eval.batch=", *batches.rbegin())));
+    }
+}
+
 }  // namespace
 
 Grid::Grid(const fs::path& file, const Strings& overrides, fs::path frozen_in)
@@ -237,6 +253,7 @@ Grid::Grid(const fs::path& file, const Strings& overrides, fs::path frozen_in)
     if (table) {
         require(table.mapped().kind == Setting::Kind::table, table.mapped().origin, ": grid must be a table");
         Expansion(base, given, table.mapped()).fill(*this);
+        validate_on_the_same_samples(*this);
     } else {
         base.merge(given);
         runs.push_back({name, {}, base});

@@ -18,7 +18,7 @@ int64_t units_for(const Job& job) { return std::min(job.ranks, std::ssize(units_
 
 // Runs share a unit only while they leave half its memory free. Ranks wait for each other, so their cards are theirs.
 double share_of(const Job& job) {
-    if (units_for(job) > 1) return 1;
+    if (units_for(job) > 1 || job.timed) return 1;
     const auto memory = static_cast<double>(job.device.get<int64_t>("free_memory", INT64_MAX));
     const double each =
         std::max(2 * static_cast<double>(job.bytes) / memory, 1 / static_cast<double>(side_by_side(job)));
@@ -42,7 +42,7 @@ std::string reason_to_skip(const RunStatus& status, const WorkerOptions& options
 Worker::Worker(fs::path directory, const std::vector<Job>& jobs, const WorkerOptions& options)
     : directory_(std::move(directory)), options_(options) {
     for (const Job& job : jobs) {
-        const RunStatus status = status_of(directory_ / job.name, job.identity);
+        const RunStatus status = status_of(directory_, job);
         const std::string skip = reason_to_skip(status, options);
         if (!skip.empty()) print(text("skip     ", job.name, ": ", skip));
         tasks_.push_back({.job = job,
@@ -93,10 +93,10 @@ std::vector<RunStatus> Worker::work() {
 
 RunStatus Worker::look_at(Task& task) const {
     Job& job = task.job;
-    RunStatus status = status_of(directory_ / job.name, job.identity);
+    RunStatus status = status_of(directory_, job);
     if (status.state != "stale" || !options_.plan_again) return status;
     job = options_.plan_again(job);
-    return status_of(directory_ / job.name, job.identity);
+    return status_of(directory_, job);
 }
 
 // Whether another worker has meanwhile taken the run to its end, good or bad.
@@ -200,7 +200,7 @@ bool Worker::reap(Task& task) {
         return true;
     }
     task.done = true;
-    const RunStatus status = status_of(directory_ / job.name, job.identity);
+    const RunStatus status = status_of(directory_, job);
     const bool stopped = *exit == exit_stopped;
     if (*exit != 0 && !stopped) task.failure = text("exit status ", *exit, last_error(claim_folder(job) / "output"));
     if (*exit == 0 && status.state == "stale") task.failure = "its data changed after the grid had started";

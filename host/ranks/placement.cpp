@@ -15,10 +15,11 @@ struct Launcher {
 
 // In order of precedence. A Slurm batch script has SLURM_NTASKS but no other ranks, so the step's count is the one
 // read.
-constexpr std::array<Launcher, 4> launchers{
+constexpr std::array<Launcher, 5> launchers{
     {{"LATHE_RANKS", "LATHE_RANK", "LATHE_RANK"},
      {"WORLD_SIZE", "RANK", "LOCAL_RANK"},
      {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"},
+     {"PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"},
      {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"}}};
 
 int64_t number_in(const char* variable) {
@@ -37,7 +38,9 @@ Placement Placement::from_environment() {
     for (const auto& [count, rank, local] : launchers) {
         if (std::getenv(count) == nullptr) continue;
         require(std::getenv(rank) != nullptr, count, " is set, but ", rank, " is not; unset it, or give --ranks");
-        Placement found{number_in(rank), number_in(count), number_in(local), count};
+        // srun sets PMI's variables too, but keeps the local rank in its own.
+        const char* local_rank = std::getenv(local) != nullptr ? local : launchers.back().local;
+        Placement found{number_in(rank), number_in(count), number_in(local_rank), count};
         require(found.rank < found.count, rank, '=', found.rank, ": must be below ", count, '=', found.count);
         return found;
     }

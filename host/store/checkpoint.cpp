@@ -21,8 +21,8 @@ constexpr int format_version = 1;
 constexpr std::array<std::pair<const char*, int32_t>, 2> tensor_files{
     {{"model.safetensors", LATHE_PARAMETER}, {"state.safetensors", LATHE_STATE}}};
 
-// A checkpoint that this version cannot judge is not damaged, and must not be passed over.
-struct NewerFormat : BadInput {
+// A checkpoint of a later format or of another run is not damaged, and must not be passed over.
+struct NotOurs : BadInput {
     using BadInput::BadInput;
 };
 
@@ -56,8 +56,9 @@ std::map<std::string, Bytes> gather_all(const Engine& engine, Ranks& ranks) {
 }
 
 void write_files(const fs::path& directory, const std::vector<Variable>& variables,
-                 const std::function<Bytes(const std::string&)>& content, const Progress& progress) {
-    nlohmann::json state{{"format", format_version}, {"progress", progress}};
+                 const std::function<Bytes(const std::string&)>& content, const Progress& progress,
+                 const std::string& identity) {
+    nlohmann::json state{{"format", format_version}, {"run", identity}, {"progress", progress}};
     for (const auto& [file, storage] : tensor_files) {
         write_safetensors(directory / file, tensors_in(variables, storage), content);
         state["checksums"][file] = hash_file(directory / file);
@@ -66,23 +67,34 @@ void write_files(const fs::path& directory, const std::vector<Variable>& variabl
     write_atomically(directory / "state.json", state.dump(2) + '\n');
 }
 
-Strings load_files(const fs::path& directory, const Engine& engine, int64_t rank, bool quantizers_may_be_gone) {
+// What may differ between the quantizers that were saved and those of the engine.
+enum class Quantizers { same, may_be_gone, may_be_gone_or_new };
+
+Strings load_files(const fs::path& directory, const Engine& engine, int64_t rank, Quantizers quantizers) {
     Strings missing;
     for (const auto& [file, storage] : tensor_files) {
         const Safetensors stored(directory / file);
         for (const Variable& variable : engine.variables()) {
             if (variable.storage != storage || !variable.held) continue;
-            storage == LATHE_STATE && !stored.tensors().contains(variable.name)
-                ? missing.push_back(variable.name)
-                : load_variable(engine, variable, stored, rank);
+            const bool may_be_new = storage == LATHE_STATE || (quantizers == Quantizers::may_be_gone_or_new &&
+                                                               belongs_to_quantizer(variable.name));
+            may_be_new && !stored.tensors().contains(variable.name) ? missing.push_back(variable.name)
+                                                                    : load_variable(engine, variable, stored, rank);
         }
         for (const auto& [name, tensor] : stored.tensors()) {
             require(storage != LATHE_PARAMETER || engine.find(name) != nullptr ||
-                        (quantizers_may_be_gone && belongs_to_quantizer(name)),
+                        (quantizers != Quantizers::same && belongs_to_quantizer(name)),
                     directory.string(), " has the parameter ", name, ", which this experiment lacks");
         }
     }
     return missing;
+}
+
+// A network file system keeps a folder for as long as any process has one of its files open.
+void try_to_remove(const fs::path& folder) {
+    std::error_code error;
+    fs::remove_all(folder, error);
+    if (error) warn(text("cannot remove ", folder.string(), " yet: ", error.message()));
 }
 
 }  // namespace
@@ -94,13 +106,25 @@ void load_variable(const Engine& engine, const Variable& variable, const Safeten
 }
 
 Strings Checkpoint::load(const Engine& engine, int64_t rank) const {
-    return load_files(directory, engine, rank, false);
+    return load_files(directory, engine, rank, Quantizers::same);
+}
+
+Strings Checkpoint::load_for_fork(const Engine& engine, int64_t rank) const {
+    return load_files(directory, engine, rank, Quantizers::may_be_gone_or_new);
 }
 
 void Checkpoint::load_model(const Engine& engine) const {
-    const Strings missing = load_files(directory, engine, 0, true);
+    const Strings missing = load_files(directory, engine, 0, Quantizers::may_be_gone);
     if (!missing.empty())
         throw BadInput(text(directory.string(), " lacks ", missing[0], ", which only training can set"));
+}
+
+CheckpointSize::CheckpointSize(const std::vector<Variable>& variables) {
+    for (const Variable& variable : variables) {
+        if (variable.storage == buffer_storage) continue;
+        total += variable.whole().bytes();
+        largest = std::max(largest, variable.whole().bytes());
+    }
 }
 
 Ints Checkpoints::steps() const {
@@ -127,8 +151,12 @@ Checkpoint Checkpoints::at(int64_t step, bool verify_tensors) const {
         state.erase("checksum");
         require(checksum == hash_text(state.dump()), file.string(), " is damaged: its checksum differs");
         if (state.at("format") != format_version) {
-            throw NewerFormat(
+            throw NotOurs(
                 text(directory.string(), " has format ", state.at("format").dump(), ", which needs a newer Lathe"));
+        }
+        if (const std::string run = state.value("run", identity_); run != identity_) {
+            throw NotOurs(text(directory.string(), " belongs to the run ", run, ", and this one is ", identity_,
+                               "; give each run a folder of its own for its checkpoints"));
         }
         for (const auto& [name, storage] : tensor_files) {
             require(!verify_tensors || state.at("checksums").at(name) == hash_file(directory / name),
@@ -145,14 +173,14 @@ std::optional<Checkpoint> Checkpoints::latest() const {
     for (const int64_t step : all) {
         try {
             return at(step);
-        } catch (const NewerFormat&) {
+        } catch (const NotOurs&) {
             throw;
         } catch (const BadInput& damage) {
             warn(damage.what());
         }
     }
     require(all.empty(), "every checkpoint in ", folder_.string(),
-            " is damaged; restore one, or remove that folder to start again");
+            " is damaged; restore one, or remove the run to start again");
     return std::nullopt;
 }
 
@@ -178,7 +206,7 @@ void Checkpoints::write(const std::vector<Variable>& variables, const std::funct
     const fs::path aside = folder_ / text("partial-", progress.step, '-', getpid());
     try {
         fs::create_directories(aside);
-        write_files(aside, variables, content, progress);
+        write_files(aside, variables, content, progress, identity_);
         before_publishing();
         fs::rename(aside, directory_of(progress.step));
     } catch (...) {
@@ -189,14 +217,29 @@ void Checkpoints::write(const std::vector<Variable>& variables, const std::funct
     sync_directory(folder_);
 }
 
-void Checkpoints::prune(const CheckpointSettings& settings, int64_t keep) const {
-    const Ints all = steps();
+bool Checkpoints::is_of_another_run(int64_t step) const try {
+    at(step, false);
+    return false;
+} catch (const NotOurs&) {
+    return true;
+} catch (const BadInput&) {
+    return false;
+}
+
+void Checkpoints::prune(const std::function<bool(int64_t)>& is_milestone, int64_t keep) const {
+    Ints all = steps();
+    std::erase_if(all, [&](int64_t step) { return is_of_another_run(step); });
     for (int64_t i = 0; i < std::ssize(all) - keep; ++i) {
-        if (settings.is_milestone(all[i])) continue;
+        if (is_milestone(all[i])) continue;
         // Renamed first, so that a crash leaves no half of a checkpoint under its name.
-        const fs::path doomed = folder_ / text("partial-", all[i]);
-        fs::rename(directory_of(all[i]), doomed);
-        fs::remove_all(doomed);
+        std::error_code error;
+        fs::rename(directory_of(all[i]), folder_ / text("partial-", all[i]), error);
+        if (error) warn(text("cannot remove ", directory_of(all[i]).string(), " yet: ", error.message()));
+    }
+    // Those that are still being written have their process's id after the step.
+    for (const fs::path& entry : std::vector<fs::path>(fs::directory_iterator(folder_), {})) {
+        const std::string name = entry.filename();
+        if (name.starts_with("partial-") && std::ranges::count(name, '-') == 1) try_to_remove(entry);
     }
 }
 
@@ -216,7 +259,7 @@ void Checkpoints::await(int64_t step, double timeout) const {
 void Checkpoints::remove_partial() const {
     if (!fs::is_directory(folder_)) return;
     for (const fs::path& entry : std::vector<fs::path>(fs::directory_iterator(folder_), {})) {
-        if (entry.filename().string().starts_with("partial-")) fs::remove_all(entry);
+        if (entry.filename().string().starts_with("partial-")) try_to_remove(entry);
     }
 }
 

@@ -37,6 +37,8 @@ struct Checkpoint {
     // Fills the engine's parameters and state. Returns the state that the checkpoint lacks; a parameter that it lacks,
     // or a tensor of another shape, is refused.
     Strings load(const Engine& engine, int64_t rank = 0) const;
+    // The same for a fork, which may add quantizers that have parameters, or drop them.
+    Strings load_for_fork(const Engine& engine, int64_t rank) const;
     // For running the model alone: all its state must be there, and the quantizers that trained it need not be.
     void load_model(const Engine& engine) const;
 };
@@ -44,9 +46,18 @@ struct Checkpoint {
 // This rank's part of it. Refuses another shape.
 void load_variable(const Engine& engine, const Variable& variable, const Safetensors& stored, int64_t rank);
 
+struct CheckpointSize {
+    explicit CheckpointSize(const std::vector<Variable>& variables);
+
+    int64_t total = 0;
+    int64_t largest = 0;  // of one tensor
+};
+
 class Checkpoints {
 public:
-    explicit Checkpoints(const fs::path& run) : folder_(run / "checkpoints") {}
+    // Each checkpoint names the `identity` of its run, since several runs' folders may be links to the same one.
+    Checkpoints(const fs::path& run, std::string identity)
+        : folder_(run / "checkpoints"), identity_(std::move(identity)) {}
 
     Ints steps() const;
     // Verified against its checksums; throws BadInput that names the damaged part. One rank verifies the tensors for
@@ -61,8 +72,8 @@ public:
     // The same, but it only gathers, and returns the rest for any thread to do. Other ranks get nothing.
     std::function<void()> copy_for_saving(const Engine& engine, Ranks& ranks, const Progress& progress,
                                           const std::function<void()>& before_publishing) const;
-    // Removes all but the milestones and the latest `keep`.
-    void prune(const CheckpointSettings& settings, int64_t keep) const;
+    // Removes all but the milestones and the latest `keep`. What cannot be removed now is a warning, and goes later.
+    void prune(const std::function<bool(int64_t step)>& is_milestone, int64_t keep) const;
     // Clears the way for a run that continues from `step`: later ones, which are damaged, are renamed.
     void set_aside_after(int64_t step) const;
     // What a writer that has ended did not finish.
@@ -72,10 +83,12 @@ public:
 
 private:
     fs::path directory_of(int64_t step) const { return folder_ / text("step-", step); }
+    bool is_of_another_run(int64_t step) const;
     void write(const std::vector<Variable>& variables, const std::function<Bytes(const std::string&)>& content,
                const Progress& progress, const std::function<void()>& before_publishing) const;
 
     fs::path folder_;
+    std::string identity_;
 };
 
 }  // namespace lathe::host

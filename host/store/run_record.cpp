@@ -25,7 +25,8 @@ RunRecord parse(const nlohmann::json& json) {
         .validation_set = json.at("validation_set"),
         .identity = Identity(json.at("settings").get<Identity::Parts>(), json.at("identity"))};
     if (const auto& parent = json.at("parent"); !parent.is_null())
-        record.parent = {parent.at("path"), parent.at("identity"), parent.at("step")};
+        record.parent = {parent.at("path"), parent.at("identity"), parent.at("step"), parent.value("warmup_scale", 1.0),
+                         parent.value("optimizer_starts", OptimizerStarts())};
     for (const auto& plugin : json.at("plugins")) {
         record.plugins.push_back({plugin.at("kind"), plugin.at("name"), plugin.at("path"), plugin.at("revision")});
     }
@@ -37,6 +38,13 @@ RunRecord parse(const nlohmann::json& json) {
                                    {launch.at("micro_batch"), launch.at("ranks"), launch.at("expert_ranks")},
                                    launch.at("paths").get<Strings>()});
     }
+    record.milestones = json.value("milestones", std::set<int64_t>());
+    if (record.launches.empty()) return record;
+    // Release 1.0 recorded neither of these. It wrote `step` when it saved, and when it failed.
+    const Launch& last = record.launches.back();
+    const int64_t saved = record.state == "failed" ? last.step : record.step;
+    record.saved_step = json.value("saved_step", saved > 0 ? saved : -1);
+    record.identity.assume(Identity::micro_batch_key, text(last.layout.micro_batch));
     return record;
 }
 
@@ -59,6 +67,8 @@ void RunRecord::write(const fs::path& run, const Owner& owner) const {
               {"diverged", diverged},
               {"step", step},
               {"steps", steps},
+              {"saved_step", saved_step},
+              {"milestones", milestones},
               {"parameters", parameters.total},
               {"non_embedding_parameters", parameters.non_embedding},
               {"active_parameters", parameters.active},
@@ -66,8 +76,14 @@ void RunRecord::write(const fs::path& run, const Owner& owner) const {
               {"tokens", to_json(tokens)},
               {"validation_set", validation_set},
               {"identity", identity.hash()},
+              {"depends_on_micro_batch", identity.parts().contains(Identity::micro_batch_key)},
               {"parent", nullptr}};
-    if (parent) json["parent"] = {{"path", parent->path}, {"identity", parent->identity}, {"step", parent->step}};
+    if (parent)
+        json["parent"] = {{"path", parent->path},
+                          {"identity", parent->identity},
+                          {"step", parent->step},
+                          {"warmup_scale", parent->warmup_scale},
+                          {"optimizer_starts", parent->optimizer_starts}};
     for (const Launch& launch : launches) {
         json["launches"].push_back({{"started", launch.started},
                                     {"step", launch.step},
@@ -128,8 +144,8 @@ StoredRun::StoredRun(const std::string& reference) : directory(reference) {
 }
 
 Checkpoint StoredRun::checkpoint() const {
-    if (step) return Checkpoints(directory).at(*step);
-    const std::optional<Checkpoint> latest = Checkpoints(directory).latest();
+    if (step) return checkpoints().at(*step);
+    const std::optional<Checkpoint> latest = checkpoints().latest();
     require(latest.has_value(), directory.string(), " has no checkpoint yet");
     return *latest;
 }
@@ -155,6 +171,7 @@ Setting StoredRun::settings(bool quantized) const {
         if (!quantized) file.entries.erase(table);
     }
     file.entries["data"].entries.erase("stage");  // a folder of the nodes that trained
+    file.entries["train"].entries.erase("from");
     file.merge(parse_override("train.ranks=1"));
     return file;
 }

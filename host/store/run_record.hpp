@@ -11,6 +11,11 @@ struct Parent {
     std::string path;
     std::string identity;
     int64_t step = 0;
+    double warmup_scale = 1;  // of a warm-up that is a fraction of the run, so that it keeps the parent's length
+    OptimizerStarts optimizer_starts;
+
+    // As train.from takes it.
+    std::string reference() const { return text(path, ':', step); }
 };
 
 struct RecordedPlugin {
@@ -18,7 +23,7 @@ struct RecordedPlugin {
     int32_t revision = 0;
 };
 
-// How an update's work is divided, which is no part of a run's identity.
+// How an update's work is divided, which a resume may change unless the method depends on the micro-batch.
 struct Layout {
     int64_t micro_batch = 0;
     int64_t ranks = 1;
@@ -43,6 +48,8 @@ struct RunRecord {
     bool diverged = false;          // it failed by staying non-finite
     int64_t step = 0;
     int64_t steps = 0;
+    int64_t saved_step = -1;       // of the latest checkpoint that is known to have been completed
+    std::set<int64_t> milestones;  // checkpoints that earlier launches have kept for good
     ParameterCounts parameters;
     int64_t arena_bytes = 0;
     Record tokens;               // the data's "vocab" and "length", and its "bos", "eos" and "bytes" where it has them
@@ -63,6 +70,7 @@ struct RunRecord {
 struct StoredRun {
     explicit StoredRun(const std::string& reference);
 
+    Checkpoints checkpoints() const { return Checkpoints(directory, record.identity.hash()); }
     Checkpoint checkpoint() const;
     // On one rank. Plugins come from the install and LATHE_PLUGIN_PATH alone, never from the run's own directory.
     std::unique_ptr<Experiment> experiment(const Strings& overrides, bool quantized = true) const;

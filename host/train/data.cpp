@@ -114,13 +114,33 @@ int64_t Batch::tokens() const {
     return total;
 }
 
+double Batch::fill_part(int32_t split, int64_t first, int64_t index, int64_t skipped, int64_t count) {
+    if (count == 0) return 0;
+    std::vector<LatheArray> arrays;
+    for (size_t i = 0; i < fields_.size(); ++i) {
+        const Field& field = data_.fields()[i];
+        arrays.push_back(
+            {fields_[i] + (index * micro_batch_ + skipped) * field.type.bytes(), detail::to_abi(field.batched(count))});
+    }
+    return data_.fill(split, first, arrays);
+}
+
 void Batch::fill(int32_t split, int64_t first, int64_t samples) {
     micro_batches_ = samples > 0 ? samples / micro_batch_ / turn_.ranks : std::ssize(clocks_);
     weight_ = 0;
+    for (int64_t index = 0; index < micro_batches(); ++index)
+        weight_ += fill_part(split, first + pass_of(index) * micro_batch_, index, 0, micro_batch_);
+    weigh(weight_, 1);
+}
+
+void Batch::fill_for_validation(int64_t first, int64_t end) {
+    micro_batches_ = std::ssize(clocks_);
+    weight_ = 0;
     for (int64_t index = 0; index < micro_batches(); ++index) {
-        std::vector<LatheArray> arrays;
-        for (size_t field = 0; field < fields_.size(); ++field) arrays.push_back(part(field, index));
-        weight_ += data_.fill(split, first + pass_of(index) * micro_batch_, arrays);
+        const int64_t start = first + pass_of(index) * micro_batch_;
+        const int64_t wanted = std::clamp<int64_t>(end - start, 0, micro_batch_);
+        weight_ += fill_part(LATHE_VALIDATION, start, index, 0, wanted);
+        fill_part(LATHE_VALIDATION, data_.samples(LATHE_VALIDATION), index, wanted, micro_batch_ - wanted);
     }
     weigh(weight_, 1);
 }

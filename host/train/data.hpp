@@ -57,6 +57,8 @@ public:
 
     // With `samples` of them, or by default as many as it holds.
     void fill(int32_t split, int64_t first, int64_t samples = 0);
+    // With validation samples, of which those from `end` on are padding, as they are beyond the split.
+    void fill_for_validation(int64_t first, int64_t end);
     int64_t samples() const { return passes() * micro_batch_; }
     double weight() const { return weight_; }
     int64_t tokens() const;
@@ -75,6 +77,8 @@ public:
 private:
     int64_t pass_of(int64_t index) const { return index * turn_.ranks + turn_.rank; }
     LatheArray part(size_t field, int64_t index) const;
+    // Of one micro-batch, the samples from `skipped` on. Returns their weight.
+    double fill_part(int32_t split, int64_t first, int64_t index, int64_t skipped, int64_t count);
     std::span<const int32_t> sizes(int64_t index) const;
 
     const Data& data_;

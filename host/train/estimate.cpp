@@ -31,11 +31,9 @@ std::optional<double> evaluated_samples(const Experiment& experiment, const Data
     const EvalSettings& eval = experiment.eval;
     const bool known = data.facts().has("validation_samples");
     if (!known && eval.final_batches == EvalSettings::all) return std::nullopt;
-    const auto available = static_cast<double>(known ? data.samples(LATHE_VALIDATION) : INT64_MAX);
+    const int64_t available = known ? data.samples(LATHE_VALIDATION) : INT64_MAX;
     const auto samples = [&](int64_t batches) {
-        return batches == EvalSettings::all
-                   ? available
-                   : std::min(available, static_cast<double>(batches) * static_cast<double>(experiment.train.batch));
+        return static_cast<double>(std::min(available, eval.samples(batches)));
     };
     const int64_t periodic = eval.every > 0 ? (steps - 1) / eval.every : 0;
     return static_cast<double>(periodic) * samples(eval.batches) + samples(eval.final_batches);
@@ -72,8 +70,9 @@ Estimate estimate(const Experiment& experiment, const Data& data, const Record& 
             (phase == Phase::micro_batch ? result.pass_flops : result.update_flops) += plan.flops();
     }
     result.step_flops = result.update_flops + result.pass_flops * static_cast<double>(train.passes());
-    for (const Variable& variable : blueprints[0].variables)
-        result.checkpoint_bytes += variable.storage != buffer_storage ? variable.whole().bytes() : 0;
+    const CheckpointSize size(blueprints[0].variables);
+    result.checkpoint_bytes = size.total;
+    result.saving_bytes = experiment.checkpoint.background ? size.total : size.largest;
     count_checkpoints(experiment.checkpoint, result);
 
     start_schedule(experiment, data.facts(), limit, 0);

@@ -16,6 +16,7 @@ struct Estimate {
     int64_t passes = 0;     // of the whole run, over all ranks
     double step_flops = 0;  // at the full batch
     int64_t checkpoint_bytes = 0;
+    int64_t saving_bytes = 0;  // of host memory
     int64_t checkpoints_kept = 0;
     int64_t checkpoints_written = 0;
     std::optional<double> evaluation_share;  // of all FLOPs

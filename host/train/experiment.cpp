@@ -9,25 +9,20 @@ bool is_enabled(Section& section) {
     return section.options().get("enabled", true, "False turns this table off", Options::incidental);
 }
 
-template <class Settings, class Source>
-Settings read_settings(Section& section, Source&& source) {
-    try {
-        Settings settings(source);
-        section.refuse_unknown();
-        return settings;
-    } catch (const BadInput&) {
-        section.refuse_misspelt();
-        throw;
-    }
-}
-
-template <class Settings>
-Settings read_settings(const std::shared_ptr<Section>& section) {
-    if constexpr (std::is_constructible_v<Settings, Options>) {
-        return read_settings<Settings>(*section, section->options());
-    } else {
-        return read_settings<Settings>(*section, *section);
-    }
+template <class Settings, class... Others>
+Settings read_settings(const std::shared_ptr<Section>& section, const Others&... others) try {
+    Settings settings = [&] {
+        if constexpr (std::is_constructible_v<Settings, Options>) {
+            return Settings(section->options());
+        } else {
+            return Settings(*section, others...);
+        }
+    }();
+    section->refuse_unknown();
+    return settings;
+} catch (const BadInput&) {
+    section->refuse_misspelt();
+    throw;
 }
 
 }  // namespace
@@ -55,7 +50,7 @@ Experiment::Experiment(const Setting& file, std::shared_ptr<const Registry> regi
       train(read_settings<TrainSettings>(add_section(*root_, "train"))),
       optimizer(instantiate(optimizer_section(), "optimizer", "adamw")),
       schedule(instantiate(add_section(*root_, "schedule"), "schedule", "constant")),
-      eval(read_settings<EvalSettings>(add_section(*root_, "eval", true))),
+      eval(read_settings<EvalSettings>(add_section(*root_, "eval", true), train)),
       checkpoint(read_settings<CheckpointSettings>(add_section(*root_, "checkpoint", true))) {
     read_groups();
     read_objective();
@@ -134,7 +129,7 @@ void Experiment::read_router() {
     if (train.expert_ranks > 1) section("train").reject("expert_ranks", idle);
 }
 
-// A stored fp16 run lists the defaults, and can still be read in another precision.
+// A file's table belongs to the file's precision, so --set can still run or read an fp16 experiment in another.
 void Experiment::read_loss_scaler() {
     if (train.precision == "fp16") {
         loss_scaler = read_settings<LossScaler>(add_section(*root_, "loss_scale"));
@@ -142,8 +137,11 @@ void Experiment::read_loss_scaler() {
     }
     const auto table = std::make_shared<Section>("loss_scale", root_->table("loss_scale"));
     read_settings<LossScaler>(table);
+    const auto is_overridden = [](const Setting* given) { return given != nullptr && given->origin == "--set"; };
+    const bool other_precision = is_overridden(section("train").given().find("precision"));
     for (const Section::Option& option : table->declared()) {
-        if (option.value != option.fallback) table->reject(option.key, "needs train.precision = \"fp16\"");
+        if (option.value != option.fallback && (!other_precision || is_overridden(table->given().find(option.key))))
+            table->reject(option.key, "needs train.precision = \"fp16\"");
     }
 }
 
@@ -202,12 +200,52 @@ std::vector<const Instance*> Experiment::decisive_plugins() const {
     return plugins;
 }
 
-std::string Experiment::resolved_toml() const {
+bool Experiment::depends_on_micro_batch() const {
+    if (train.micro_batches > 0 || train.batch_ramp > 0) return true;
+    for (const QuantizeTable& table : quantize) {
+        for (const auto& [operand, quantizer] : table.slots) {
+            if (operand != "weight" && quantizer.facts().get("spans_samples", false)) return true;
+        }
+    }
+    // A quantizer says this of its random numbers too, which are no part of the method.
+    return std::ranges::any_of(decisive_plugins(), [](const Instance* instance) {
+        return instance->plugin().kind() != "quantizer" && instance->facts().get("depends_on_layout", false);
+    });
+}
+
+Record Experiment::earlier_defaults() const {
+    constexpr std::string_view prefix = "earlier.";
+    Record defaults;
+    for (const Instance* instance : decisive_plugins()) {
+        for (const auto& [fact, value] : instance->facts()) {
+            if (fact.starts_with(prefix))
+                defaults.set(toml_path(instance->section().path(), fact.substr(prefix.size())), value);
+        }
+    }
+    return defaults;
+}
+
+std::unique_ptr<Experiment> Experiment::with(const Strings& overrides) const {
+    return std::make_unique<Experiment>(overridden(root_->given(), overrides), registry_);
+}
+
+const Setting* Experiment::given(const std::string& key) const {
+    for (const auto& section : sections_) {
+        for (const auto& [name, setting] : section->given().entries) {
+            if (toml_path(section->path(), name) == key) return &setting;
+        }
+    }
+    return nullptr;
+}
+
+std::string Experiment::resolved_toml(const Record& replaced) const {
     std::string toml;
     for (const auto& section : sections_) {
         if (section != root_) toml += text("\n[", section->path(), "]\n");
-        for (const Section::Option& option : section->declared())
-            toml += text(toml_path("", option.key), " = ", toml_text(option.value), '\n');
+        for (const Section::Option& option : section->declared()) {
+            const Value* other = replaced.find(toml_path(section->path(), option.key));
+            toml += text(toml_path("", option.key), " = ", toml_text(other != nullptr ? *other : option.value), '\n');
+        }
     }
     return toml;
 }

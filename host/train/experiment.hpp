@@ -42,14 +42,23 @@ public:
     const Section& section(const std::string& path) const;
     // Of a dotted key, or null.
     const Value* value_of(const std::string& key) const;
+    // What the files and --set say of a dotted key, or null.
+    const Setting* given(const std::string& key) const;
     // Whether it is an option or a table of this experiment.
     bool reads(const std::string& key) const;
     const std::vector<std::shared_ptr<Section>>& sections() const { return sections_; }
 
     // The plugins that decide the run's numbers.
     std::vector<const Instance*> decisive_plugins() const;
-    // With every default, as a file that runs from anywhere.
-    std::string resolved_toml() const;
+    // Whether another micro-batch would make it another method, and not only change its rounding or random numbers.
+    bool depends_on_micro_batch() const;
+    // For each key that a later release has added with a new behaviour as its default, the value that keeps the old
+    // one.
+    Record earlier_defaults() const;
+    // With every default, as a file that runs from anywhere. `replaced` has other values for dotted keys.
+    std::string resolved_toml(const Record& replaced = {}) const;
+    // The same experiment after these KEY=VALUE.
+    std::unique_ptr<Experiment> with(const Strings& overrides) const;
 
     int64_t seed;
     Instance model, data;

@@ -18,7 +18,7 @@ Limit step_limit(const Experiment& experiment, int64_t length, const Progress& f
 std::string reached_limit(const Experiment& experiment, int64_t length, const Progress& progress);
 void require_limit(const Experiment& experiment);
 
-// Tells the schedule where the run starts and ends.
+// Tells the schedule where the run starts and ends. A fork's `facts` have its "warmup_scale".
 void start_schedule(const Experiment& experiment, Record facts, const Limit& limit, int64_t step);
 
 // Refuses a run that the device has no room for, or with a tensor that kernels cannot index, and names a micro-batch

@@ -6,6 +6,7 @@
 #include "run.hpp"
 #include "store/files.hpp"
 #include "store/vocabulary.hpp"
+#include "train/continuation.hpp"
 #include "train/initial_weights.hpp"
 
 namespace lathe::host {
@@ -17,14 +18,18 @@ void require_no_other_files(const fs::path& directory) {
     require(fs::is_directory(directory), directory.string(), " is not a directory");
     for (const fs::directory_entry& entry : fs::directory_iterator(directory)) {
         const std::string name = entry.path().filename();
-        require(name == "owner" || (name == "checkpoints" && Checkpoints(directory).steps().empty()) ||
+        require(name == "owner" || (name == "checkpoints" && Checkpoints(directory, "").steps().empty()) ||
                     name == "ranks" || name == frozen_folder(directory).filename() || name == "stdout.log" ||
                     name.starts_with("run.json"),
                 directory.string(), " is not a run, and holds ", name, "; give --out an empty or new directory");
     }
 }
 
-std::string parent_text(const Parent& parent) { return text("step ", parent.step, " of run ", parent.identity); }
+void warn_of_fresh_tensors(const Checkpoint& checkpoint, const Strings& missing) {
+    if (missing.empty()) return;
+    warn(text(checkpoint.directory.string(), " lacks ", missing.size(), " state tensors, such as ", missing[0],
+              "; they start afresh"));
+}
 
 // The outside ones. A kernel counts for any device, since a resume may use another.
 Libraries libraries_in_use(const Experiment& experiment, const Session& session) {
@@ -50,39 +55,30 @@ Libraries libraries_in_use(const Experiment& experiment, const Session& session)
 
 }  // namespace
 
-TrainingRun::TrainingRun(const Experiment& experiment, fs::path directory, const std::string& from,
-                         const Placement& placement)
+TrainingRun::TrainingRun(const Experiment& experiment, fs::path directory, const Placement& placement)
     : experiment_(experiment),
       directory_(std::move(directory)),
-      session_(experiment, {.training = true, .evaluation = true, .self_test = experiment.train.self_test}, placement),
+      fork_(Fork::of(experiment, RunRecord::read(directory_))),
+      session_(experiment, needs(), placement),
       trainer_(session_),
       probe_(session_, trainer_.progress),
-      checkpoints_(directory_) {
+      identity_(experiment, session_.data, session_.used) {
     require_limit(experiment);
-    record_.identity = Identity(experiment, session_.data, session_.used);
-    if (!from.empty()) {
-        const StoredRun parent(from);
-        require(!fs::exists(directory_) || !fs::equivalent(parent.directory, directory_),
-                "a fork needs a directory of its own; give --out");
-        // Repeating the command resumes the fork, however far its parent has moved on since.
-        const std::optional<RunRecord> stored = RunRecord::read(directory_);
-        const bool repeated = stored && stored->parent && stored->parent->identity == parent.record.identity.hash() &&
-                              parent.step.value_or(stored->parent->step) == stored->parent->step;
-        if (!repeated) {
-            fork_point_ = parent.checkpoint();
-            record_.parent = {fs::absolute(parent.directory).string(), parent.record.identity.hash(),
-                              fork_point_->progress.step};
-            for (const std::string& line : record_.identity.differences(parent.record.identity)) {
-                if (line.starts_with("the data's fingerprint"))
-                    warn("the data or its order is not the parent's, so the fork may see the parent's samples again");
-            }
-        }
+    const bool new_fork = fork_ && fork_->is_new();
+    require(!new_fork || !fs::exists(directory_) || !fs::equivalent(fork_->parent.path, directory_),
+            "a fork needs a directory of its own; give --out");
+    if (fork_) {
+        fork_->fit_to(experiment, session_.data, identity_);
+        fork_->add_to(identity_);
+        record_.parent = fork_->parent;
     }
+    record_.identity = identity_;
     adopt_stored_record();
     trainer_.initialise();
-    fork_point_ ? load(*fork_point_) : load_initial_weights(session_);
-    trainer_.start();
-    if (fork_point_ && !trainer_.reached_limit().empty()) {
+    if (new_fork) load_parent();
+    if (!fork_) load_initial_weights(session_);
+    start_trainer();
+    if (new_fork && !trainer_.reached_limit().empty()) {
         experiment.section("train").reject(
             trainer_.reached_limit(),
             text("is already reached at step ", trainer_.progress.step, ", where the fork starts"));
@@ -90,13 +86,18 @@ TrainingRun::TrainingRun(const Experiment& experiment, fs::path directory, const
     if (session_.ranks.count() == 1) start_evaluators();
 }
 
+Needs TrainingRun::needs() {
+    Needs needs{.training = true, .evaluation = true, .self_test = experiment_.train.self_test};
+    if (fork_) needs.optimizer_starts = [this](const auto& variables) { return fork_->optimizer_starts(variables); };
+    return needs;
+}
+
 // Called again once the run is ours, since another writer may have come and gone meanwhile.
 void TrainingRun::adopt_stored_record() {
     const std::optional<RunRecord> stored = RunRecord::read(directory_);
-    if (stored && !record_.parent) record_.parent = stored->parent;
-    if (record_.parent) record_.identity.add("the parent", parent_text(*record_.parent));
+    checkpoints_.emplace(directory_, (stored ? *stored : record_).identity.hash());
     if (!stored) return require_no_other_files(directory_);
-    const Strings differences = record_.identity.differences(stored->identity);
+    const Strings differences = identity_.differences(stored->identity);
     if (!differences.empty()) {
         const Strings rebuilt = stored->identity.changed_plugins(experiment_.registry());
         throw BadInput(text(
@@ -107,11 +108,17 @@ void TrainingRun::adopt_stored_record() {
             "\nGive another --out, and add --from ", directory_.string(), " to continue from its weights."));
     }
     record_ = *stored;
+    record_.identity.complete_from(identity_);
+}
+
+bool TrainingRun::is_done() const {
+    return record_.state == "finished" && !wants_another_evaluation(experiment_.resolved_toml(), directory_);
 }
 
 // They may run the model, which other ranks may hold a part of.
 void TrainingRun::start_evaluators() {
-    const Record facts = session_.facts().set("directory", fs::absolute(directory_).string());
+    const Record facts = session_.facts().merge(
+        {{"directory", fs::absolute(directory_).string()}, {"identity", record_.identity.hash()}});
     for (const Instance& evaluator : experiment_.evaluators) {
         if (runs_evaluators()) evaluator.on("start", facts, &probe_);
     }
@@ -129,7 +136,7 @@ void TrainingRun::take_ownership() {
             "cannot write checkpoints to ", saves.string());
     // What the last writer was about to publish is gone before its work is read.
     remove_partial_files(directory_);
-    checkpoints_.remove_partial();
+    checkpoints_->remove_partial();
     adopt_stored_record();
     if (owner_->ousted_a_silent_writer()) replace_with_copies(directory_, {"checkpoints", "owner", "ranks"});
 }
@@ -137,7 +144,7 @@ void TrainingRun::take_ownership() {
 // Paths may differ between nodes, and only the first rank logs.
 void TrainingRun::meet() {
     if (session_.ranks.count() == 1) return;
-    Terms terms = record_.identity.parts();
+    Terms terms = identity_.parts();
     for (const auto& section : experiment_.sections()) {
         for (const Section::Option& option : section->declared()) {
             if ((option.flags & LATHE_OPTION_PATH) == 0 && !section->path().starts_with("loggers"))
@@ -157,23 +164,34 @@ void TrainingRun::meet() {
 }
 
 void TrainingRun::load(const Checkpoint& checkpoint) {
-    const Strings missing = checkpoint.load(session_.engine, session_.ranks.rank());
-    if (!missing.empty())
-        warn(text(checkpoint.directory.string(), " lacks ", missing.size(), " state tensors, such as ", missing[0],
-                  "; they start afresh"));
+    warn_of_fresh_tensors(checkpoint, checkpoint.load(session_.engine, session_.ranks.rank()));
     trainer_.progress = checkpoint.progress;
-    if (saved_step_ < 0) trainer_.progress.unreported.clear();  // it is the parent's
+}
+
+void TrainingRun::load_parent() {
+    const Checkpoint checkpoint = fork_->checkpoint();
+    warn_of_fresh_tensors(checkpoint, checkpoint.load_for_fork(session_.engine, session_.ranks.rank()));
+    trainer_.progress = checkpoint.progress;
+    trainer_.progress.unreported.clear();  // it is the parent's
 }
 
 void TrainingRun::resume() {
-    const std::optional<Checkpoint> latest = owner_ ? checkpoints_.latest() : std::nullopt;
+    const std::optional<Checkpoint> latest = owner_ ? checkpoints_->latest() : std::nullopt;
+    const bool finished = record_.state == "finished";
+    if (owner_ && record_.saved_step >= 0 && (!latest || (finished && latest->progress.step < record_.step))) {
+        throw BadInput(text(directory_.string(), " saved step ", record_.saved_step,
+                            ", and that checkpoint is gone, so it cannot ", finished ? "be evaluated again" : "resume",
+                            "; restore it, or give another --out to start anew"));
+    }
+    if (finished) print("its evaluation settings have changed, so the last step is evaluated again");
     saved_step_ = std::llround(session_.ranks.share({latest ? static_cast<double>(latest->progress.step) : -1})[0][0]);
+    record_.saved_step = saved_step_;
     if (saved_step_ >= 0) {
         print(text("resuming from step ", saved_step_));
-        if (!owner_) checkpoints_.await(saved_step_, experiment_.train.timeout);
-        load(checkpoints_.at(saved_step_, false));
-    } else if (record_.parent && !fork_point_) {
-        load(Checkpoints(record_.parent->path).at(record_.parent->step));
+        if (!owner_) checkpoints_->await(saved_step_, experiment_.train.timeout);
+        load(checkpoints_->at(saved_step_, false));
+    } else if (fork_ && !fork_->is_new()) {
+        load_parent();
     }
 }
 
@@ -200,12 +218,14 @@ void TrainingRun::begin_launch() {
     warn_of_changes();
     record_.steps = trainer_.limit().steps;
     record_.diverged = false;
+    record_.milestones.merge(milestones_of_last_launch(directory_, checkpoints_->steps()));
     keep_frozen(libraries_in_use(experiment_, session_), directory_);
     record_state("running", "");
-    write_atomically(directory_ / "experiment.toml", experiment_.resolved_toml());
+    write_atomically(directory_ / "experiment.toml",
+                     experiment_.resolved_toml({{"train.from", fork_ ? fork_->parent.reference() : ""}}));
     keep_tokenizer(session_.data.facts().get("kept_files", Strings()), directory_);
     owner_->confirm();
-    checkpoints_.set_aside_after(trainer_.progress.step);
+    checkpoints_->set_aside_after(trainer_.progress.step);
     const Record facts =
         session_.facts().merge({{"directory", fs::absolute(directory_).string()},
                                 {"identity", record_.identity.hash()},
@@ -217,8 +237,7 @@ void TrainingRun::begin_launch() {
 
 void TrainingRun::announce() const {
     const int64_t training = session_.data.samples(LATHE_TRAINING), length = session_.data.length();
-    print(
-        text("run      ", directory_.string(), record_.parent ? ", forked from " + parent_text(*record_.parent) : ""));
+    print(text("run      ", directory_.string(), record_.parent ? ", forked from " + describe(*record_.parent) : ""));
     print(text("device   ", session_.device.description()));
     if (const TrainSettings& train = experiment_.train; train.ranks > 1) {
         print(text("ranks    ", session_.ranks.description(),
@@ -241,8 +260,9 @@ void TrainingRun::announce() const {
 }
 
 bool TrainingRun::train() {
-    if (record_.state != "finished" && session_.ranks.leads()) take_ownership();
-    if (record_.state == "finished") {
+    if (!is_done() && session_.ranks.leads()) take_ownership();
+    starting_up_.reset();
+    if (is_done()) {
         print(text(directory_.string(), " is already finished, at step ", record_.step));
         return true;
     }
@@ -251,7 +271,7 @@ bool TrainingRun::train() {
         meet();
         copy_log_to(directory_ / "stdout.log");
         resume();
-        trainer_.start();
+        start_trainer();
         launched = true;
         if (owner_) {
             begin_launch();

@@ -1,4 +1,6 @@
 // The update phase, and which rank does which part of it.
+#include <lathe/ops.hpp>
+
 #include "trace.hpp"
 
 namespace lathe::host {
@@ -42,6 +44,7 @@ void divide_over_ranks(Graph& graph, const Experiment& experiment, const std::ve
         require(parameter->share.spread == 1 || (state.type.rank() > 0 && state.type.dim(0) == parameter->type.dim(0)),
                 state.name,
                 " has no entry for each expert, so it cannot be divided over ranks; set train.expert_ranks = 1");
+        state.optimizes = parameter->name;
         state.share = parameter->share;
         state.keeper = parameter->keeper;
         state.held = !is_anothers(state);
@@ -56,6 +59,19 @@ void divide_over_ranks(Graph& graph, const Experiment& experiment, const std::ve
             experiment.section("train").reject("shard_optimizer", text("cannot serve this optimizer, which reads ",
                                                                        variable.name, " to update another parameter"));
     }
+}
+
+// As an optimizer takes them.
+Record describe(const Graph& graph, const std::vector<Variable>& parameters) {
+    Strings names, roles;
+    Tensors values, gradients;
+    for (const Variable& parameter : parameters) {
+        names.push_back(parameter.name);
+        roles.push_back(parameter.role);
+        values.push_back(parameter.tensor);
+        gradients.push_back(graph.find(parameter.name + ".gradient"));
+    }
+    return {{"names", names}, {"roles", roles}, {"parameters", values}, {"gradients", gradients}};
 }
 
 }  // namespace
@@ -79,22 +95,27 @@ void Tracer::optimise(Graph& graph) const {
     const size_t first_variable = graph.variables().size(), first_assignment = graph.assignments().size();
     Record request;
     for (const char* scalar : update_scalars) request.set(scalar, graph.variable({scalar, {f32, {}}}));
+    for (const MarkedRegion& layer : graph.regions()) {
+        if (layer.kind != "linear" || !layer.values.has("parts")) continue;
+        const auto weight = layer.values.get<Tensor>("weight");
+        if (graph.symbol(weight).variable >= 0)
+            request.set(graph.variable_of(weight).name + ".parts", layer.values.get<Ints>("parts"));
+    }
+    const auto update = request.get<Tensor>("update");
     for (const Instance* optimizer : optimizers) {
-        Strings names, roles;
-        Tensors values, gradients;
+        // State that a fork has started afresh counts its updates from there, as Adam's bias correction needs.
+        std::map<int64_t, std::vector<Variable>> by_start;
         for (size_t i = 0; i < parameters.size(); ++i) {
-            if (owners[i] != optimizer) continue;
-            names.push_back(parameters[i].name);
-            roles.push_back(parameters[i].role);
-            values.push_back(parameters[i].tensor);
-            gradients.push_back(graph.find(parameters[i].name + ".gradient"));
+            const auto start = optimizer_starts.find(parameters[i].name);
+            if (owners[i] == optimizer)
+                by_start[start != optimizer_starts.end() ? start->second : 0].push_back(parameters[i]);
         }
-        request.merge({{"table", optimizer->section().path()},
-                       {"names", names},
-                       {"roles", roles},
-                       {"parameters", values},
-                       {"gradients", gradients}});
-        if (!names.empty()) optimizer->build(&graph, request);
+        for (const auto& [start, owned] : by_start) {
+            request.merge(describe(graph, owned))
+                .merge({{"table", optimizer->section().path()},
+                        {"update", start > 0 ? update + static_cast<double>(-start) : update}});
+            optimizer->build(&graph, request);
+        }
     }
     divide_over_ranks(graph, experiment_, parameters, first_variable, first_assignment);
 }

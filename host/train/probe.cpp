@@ -3,6 +3,7 @@
 namespace lathe::host {
 
 Floats Probe::forward(const Record& sample, const std::string& output) {
+    before_use();
     Engine& engine = session_.engine;
     if (!programs_.contains(output)) programs_.emplace(output, engine.load(session_.tracer.probe(output)));
     for (const Field& field : session_.data.fields()) {
@@ -16,13 +17,14 @@ Floats Probe::forward(const Record& sample, const std::string& output) {
             if (field.name == "sizes") engine.set_sample_sizes(narrowed);
         }
     }
-    engine.write("clock", std::vector<Clock>{{}});
+    engine.write("clock", std::vector{session_.evaluation_clock()});
     programs_.at(output).at(Phase::micro_batch).run();
     const std::vector<float> values = engine.read_floats("probe." + output);
     return {values.begin(), values.end()};
 }
 
 Floats Probe::predict(const Ints& ids) {
+    before_use();
     if (!predictor_) predictor_.emplace(session_);
     Floats logits;
     predictor_->predict({ids},
@@ -31,6 +33,7 @@ Floats Probe::predict(const Ints& ids) {
 }
 
 const Record& Probe::inspect(const void* key, const Tracer::Choose& choose) {
+    before_use();
     const TrainSettings& train = session_.experiment.train;
     if (!inspections_.contains(key)) {
         const std::string prefix = text("inspection ", inspections_.size(), ": ");

@@ -21,6 +21,9 @@ public:
     const Record& inspect(const void* key, const Tracer::Choose& choose);
     const Engine& engine() const { return session_.engine; }
 
+    // Called before each use of the model, so that it can end an evaluator by throwing.
+    std::function<void()> before_use = [] {};
+
 private:
     struct Inspection {
         Programs programs;

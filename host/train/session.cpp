@@ -8,9 +8,6 @@
 namespace lathe::host {
 namespace {
 
-// No training step has this number, so evaluation has draws of its own.
-constexpr int64_t evaluation_step = -1;
-
 Device open_device(const Experiment& experiment, const Placement& placement) {
     if (experiment.train.ranks != placement.count)
         experiment.section("train").reject("ranks", "this command runs on one rank; add --set train.ranks=1");
@@ -44,6 +41,10 @@ Session::Session(const Experiment& experiment, Needs needs, const Placement& pla
       engine(device, experiment.train.graphs, needs.guarded, &ranks) {
     needs.evaluation = needs.evaluation && data.samples(LATHE_VALIDATION) > 0;
     std::vector<Blueprint> planned = blueprints_for(tracer, needs, experiment.train.micro_batch);
+    if (needs.optimizer_starts) {
+        tracer.optimizer_starts = needs.optimizer_starts(planned[0].variables);
+        if (!tracer.optimizer_starts.empty()) planned = blueprints_for(tracer, needs, experiment.train.micro_batch);
+    }
     require_fit(experiment, device.facts(), footprint_of(planned),
                 [&](int64_t micro_batch) { return footprint_of(blueprints_for(tracer, needs, micro_batch)); });
     if (needs.self_test) {
@@ -90,29 +91,28 @@ Record Session::facts() const {
                 {"parameters", count_parameters(engine.variables()).total}});
 }
 
-Record Session::evaluate(int64_t batches) {
+std::optional<Record> Session::evaluate(int64_t batches, const std::function<bool()>& gives_up) {
     const TrainSettings& train = experiment.train;
-    const int64_t available = data.samples(LATHE_VALIDATION);
-    const bool whole = batches == EvalSettings::all || batches > available / train.batch;
-    const int64_t samples = whole ? available : batches * train.batch;
+    const int64_t samples = std::min(data.samples(LATHE_VALIDATION), experiment.eval.samples(batches));
     if (!validation_) validation_.emplace(make_batch());
 
     // All ranks make as many passes, on padding if need be, since they may hold each other's experts.
     const Strings names = buffers("total.");
     Floats sums(names.size() + 1);
     for (int64_t first = 0; first < samples; first += train.batch) {
-        validation_->fill(LATHE_VALIDATION, first);
+        validation_->fill_for_validation(first, samples);
         evaluation.at(Phase::prepare).run();
         for (int64_t index = 0;
              index < train.accumulation() && first + index * train.ranks * train.micro_batch < samples; ++index) {
-            validation_->upload(index, {0, evaluation_step, first, first / train.micro_batch});
+            validation_->upload(index, {evaluation_clock().seed, step, first, first / train.micro_batch});
             evaluation.at(Phase::micro_batch).run();
         }
         Floats own;
         for (const std::string& name : names) own.push_back(engine.read_floats("total." + name)[0]);
-        own.push_back(validation_->weight());
+        own.insert(own.end(), {validation_->weight(), gives_up() ? 1.0 : 0.0});
         const Floats all = ranks.sum(own);
-        std::transform(all.begin(), all.end(), sums.begin(), sums.begin(), std::plus());
+        if (all.back() > 0) return std::nullopt;
+        std::transform(sums.begin(), sums.end(), all.begin(), sums.begin(), std::plus());
     }
     const double weight = sums.back();
     Record metrics;

@@ -13,6 +13,8 @@ struct Needs {
     bool guarded = false;  // see Engine
     Record known;          // see Data
     bool self_test = false;
+    // For a fork: Tracer::optimizer_starts, given the variables that training has.
+    std::function<OptimizerStarts(const std::vector<Variable>&)> optimizer_starts;
 };
 
 // Training's, then evaluation's, as far as they are needed. With neither, the model's variables and their first values.
@@ -26,7 +28,12 @@ public:
     void initialise();
 
     // "val_loss" and the like, over `batches` of the validation split or EvalSettings::all of it.
-    Record evaluate(int64_t batches);
+    Record evaluate(int64_t batches) {
+        return *evaluate(batches, [] { return false; });
+    }
+    // The same, or nothing once any rank `gives_up`.
+    std::optional<Record> evaluate(int64_t batches, const std::function<bool()>& gives_up);
+    Clock evaluation_clock() const { return {.seed = -1, .step = step}; }
     bool can_evaluate() const { return !evaluation.empty(); }
 
     // What hooks are told at their start.
@@ -46,6 +53,7 @@ public:
     Programs training, evaluation;  // a session that needs neither can still run training's Phase::initialise
     std::set<std::string> paths;
     std::set<const Plugin*> used;
+    int64_t step = 0;  // that the weights have behind them, as evaluation sees it
 
 private:
     std::optional<Batch> validation_;

@@ -8,7 +8,7 @@ TrainSettings::TrainSettings(Options options)
     : tokens(options.count("tokens", 0, "Stop after this many; 0 for no such limit", 0)),
       steps(options.count("steps", 0, "Stop after this many attempted updates", 0)),
       micro_batches(options.count("micro_batches", 0, "Stop after this many, counted over all ranks", 0)),
-      hours(options.amount("hours", 0, "Stop after this much time, counted across resumes")),
+      hours(options.amount("hours", 0, "Stop after this much running time, counted across resumes")),
       batch(options.count("batch", 64, "Samples for each update, over all ranks")),
       micro_batch(options.count("micro_batch", 0, "Samples for each pass of a rank; 0 for its whole share", 0,
                                 Options::incidental)),
@@ -42,7 +42,13 @@ TrainSettings::TrainSettings(Options options)
       max_skips(
           options.count("max_skips", 10, "Non-finite updates in a row before the run fails", 1, Options::incidental)),
       init_from(options.get("init_from", "", "Start from the weights of this RUN, RUN:STEP or safetensors file",
-                            Options::path)) {
+                            Options::path)),
+      from(options.get("from", "", "Fork from this RUN or RUN:STEP, keeping its step and state; --from sets it",
+                       Options::path)),
+      allow_changes(
+          options.get("allow_changes", Strings(),
+                      "Keys that may differ from those of the run in `from` or `init_from`, such as model.rope_base",
+                      Options::incidental)) {
     if (skip_spikes != 0 && skip_spikes <= 1) options.reject("skip_spikes", "must be a factor above 1, or 0");
     if (batch % ranks != 0) options.reject("batch", text("does not divide over ", ranks, " ranks"));
     if (micro_batch == 0) micro_batch = batch / ranks;
@@ -72,10 +78,13 @@ int64_t TrainSettings::batch_after(int64_t micro_batches_done, double seconds) c
     return static_cast<int64_t>(std::min(full, std::floor(done * full / length) + 1)) * micro_batch * ranks;
 }
 
-EvalSettings::EvalSettings(Section& section) {
+EvalSettings::EvalSettings(Section& section, const TrainSettings& train) {
     Options options = section.options();
     every = options.count("every", 200, "Steps between evaluations; 0 for none before the end", 0);
-    batches = options.count("batches", 32, "Of train.batch samples each, the same for every seed");
+    batches = options.count("batches", 32, "In each of them; they are the same for every seed");
+    batch =
+        options.count("batch", 0, "Samples in such a batch; 0 for train.batch, or for the largest one in a grid", 0);
+    if (batch == 0) batch = train.batch;
     const char* help = "Batches after the last step, or \"all\"; by default `batches`";
     const Setting* given = section.given().find("final");
     if (given != nullptr && std::holds_alternative<std::string>(given->scalar)) {
@@ -88,7 +97,7 @@ EvalSettings::EvalSettings(Section& section) {
 
 CheckpointSettings::CheckpointSettings(Options options)
     : every(options.count("every", 1000, "Steps between checkpoints; 0 for none by steps", 0)),
-      minutes(options.amount("minutes", 0, "Time between checkpoints; 0 for none by time")),
+      minutes(options.amount("minutes", 15, "Time between checkpoints; 0 for none by time")),
       keep(options.count("keep", 2, "How many of the latest stay")),
       keep_every(options.count("keep_every", 0, "Multiples of this step are saved and stay", 0)),
       keep_at(options.get("keep_at", Ints(), "These steps are saved and stay")),
@@ -100,8 +109,7 @@ CheckpointSettings::CheckpointSettings(Options options)
 }
 
 bool CheckpointSettings::is_milestone(int64_t step) const {
-    return (keep_every > 0 && step % keep_every == 0) ||
-           std::find(keep_at.begin(), keep_at.end(), step) != keep_at.end();
+    return is_multiple(step, keep_every) || std::find(keep_at.begin(), keep_at.end(), step) != keep_at.end();
 }
 
 }  // namespace lathe::host

@@ -7,6 +7,9 @@
 
 namespace lathe::host {
 
+// A period of 0 has no multiples.
+inline bool is_multiple(int64_t step, int64_t period) { return period > 0 && step % period == 0; }
+
 struct TrainSettings {
     int64_t tokens, steps, micro_batches;
     double hours;
@@ -19,7 +22,8 @@ struct TrainSettings {
     double clip, skip_spikes;
     bool deterministic, graphs, autotune, fuse, self_test;
     int64_t log_every, max_skips;
-    std::string init_from;
+    std::string init_from, from;
+    Strings allow_changes;
 
     explicit TrainSettings(Options options);
     // Micro-batches of one update, on all ranks and on each.
@@ -33,9 +37,13 @@ struct TrainSettings {
 
 struct EvalSettings {
     static constexpr int64_t all = -1;
-    int64_t every, batches, final_batches;
+    int64_t every, batches, batch, final_batches;
 
-    explicit EvalSettings(Section& section);
+    EvalSettings(Section& section, const TrainSettings& train);
+    // Of so many batches, where the split has enough.
+    int64_t samples(int64_t count) const {
+        return count == all || count > INT64_MAX / batch ? INT64_MAX : count * batch;
+    }
 };
 
 struct CheckpointSettings {

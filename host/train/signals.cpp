@@ -9,11 +9,14 @@
 #include <map>
 #include <thread>
 
+#include "exit_status.hpp"
+
 namespace lathe::host {
 namespace {
 
 std::atomic<int> received = 0;
 std::atomic<double> deadline = INFINITY;
+std::atomic<bool> starting_up = false;
 
 double seconds_now() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -35,7 +38,26 @@ double seconds_in(const std::string& duration) {
     return seconds;
 }
 
+[[noreturn]] void wait_for(const sigset_t& stops) {
+    constexpr timespec period{0, 250'000'000};
+    constexpr double start_up_grace = 5;
+    double stopped_at = INFINITY;
+    for (int interrupts = 0;;) {
+        const int signal = sigtimedwait(&stops, nullptr, &period);
+        if (signal == SIGINT && ++interrupts == 2) std::_Exit(128 + SIGINT);
+        if (signal > 0 && received == 0) received = signal;
+        if (stop_cause() != nullptr) stopped_at = std::min(stopped_at, seconds_now());
+        if (starting_up && seconds_now() > stopped_at + start_up_grace) {
+            print(text("stopped by ", stop_cause(), " before training had begun; the same command goes on"));
+            std::_Exit(exit_stopped);
+        }
+    }
+}
+
 }  // namespace
+
+StartingUp::StartingUp() { starting_up = true; }
+StartingUp::~StartingUp() { starting_up = false; }
 
 // A thread waits for them, and all others block them. A handler would run on whichever stack is current, and some of
 // oneDNN's kernels point theirs at the start of a heap block, so that a signal's frame overwrites its neighbour.
@@ -43,13 +65,10 @@ void catch_stop_signals() {
     sigset_t stops;
     sigemptyset(&stops);
     for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) sigaddset(&stops, signal);
+    struct sigaction hang_up {};
+    if (sigaction(SIGHUP, nullptr, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN) sigaddset(&stops, SIGHUP);
     pthread_sigmask(SIG_BLOCK, &stops, nullptr);
-    std::thread([stops] {
-        for (int signal = 0, interrupts = 0; sigwait(&stops, &signal) == 0;) {
-            if (signal == SIGINT && ++interrupts == 2) std::_Exit(128 + SIGINT);
-            if (received == 0) received = signal;
-        }
-    }).detach();
+    std::thread(wait_for, stops).detach();
     // A closed pipe, or a limit on file size, must show as a failed write and not end the run unsaved.
     std::signal(SIGPIPE, SIG_IGN);
     std::signal(SIGXFSZ, SIG_IGN);
@@ -65,6 +84,8 @@ const char* stop_cause() {
             return "SIGINT";
         case SIGUSR1:
             return "SIGUSR1";
+        case SIGHUP:
+            return "SIGHUP";
         default:
             return seconds_now() >= deadline ? "--stop-after" : nullptr;
     }

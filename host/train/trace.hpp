@@ -45,6 +45,9 @@ std::vector<Variable> parameters_of(const Graph& graph);
 // What every graph of an experiment is built for, on a device with these facts, among which "rank" may be.
 Record graph_settings(const Experiment& experiment, const Record& device, int64_t samples, bool training);
 
+// For each parameter whose optimizer state is younger than the run, the updates that came before that state.
+using OptimizerStarts = std::map<std::string, int64_t>;
+
 class Tracer {
 public:
     Tracer(const Experiment& experiment, const Data& data, Record device)
@@ -70,6 +73,7 @@ public:
 
     // The schedule's factor, what the gradients are multiplied by, and the number of this update from 1.
     static constexpr std::array update_scalars{"factor", "gradient_scale", "update"};
+    OptimizerStarts optimizer_starts;
 
 private:
     // With a `cut`, every field has that shape.

@@ -47,10 +47,10 @@ void Trainer::initialise() {
     refreshed_at_ = -1;
 }
 
-void Trainer::start() {
+void Trainer::start(double warmup_scale) {
     const Experiment& experiment = session_.experiment;
     limit_ = step_limit(experiment, session_.data.length(), progress);
-    start_schedule(experiment, session_.facts(), limit_, progress.step);
+    start_schedule(experiment, session_.facts().set("warmup_scale", warmup_scale), limit_, progress.step);
     if (experiment.loss_scaler && progress.loss_scale.value == 0) progress.loss_scale = experiment.loss_scaler->first();
 }
 

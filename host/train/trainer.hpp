@@ -23,7 +23,7 @@ public:
 
     void initialise();
     // Starts the schedule and the loss scale. Call it once `progress` is what the run starts from.
-    void start();
+    void start(double warmup_scale = 1);
     const Limit& limit() const { return limit_; }
     std::string reached_limit() const {
         return host::reached_limit(session_.experiment, session_.data.length(), progress);
