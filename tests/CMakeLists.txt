@@ -19,6 +19,7 @@ set_source_files_properties(${test_sources} ${reference_sources} support/experts
 foreach(plugin faulty lookalike misbehaving padded_text scripted)
   lathe_add_plugin(${plugin} SOURCES plugins/${plugin}.cpp DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/${plugin}")
 endforeach()
+target_compile_options(scripted PRIVATE -Wno-psabi)
 target_sources(faulty PRIVATE plugins/wrong.cpp)
 lathe_add_plugin(outside SOURCES outside/modern.cpp outside/sign_feedback.cpp DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/outside")
 lathe_add_plugin(my_plugin SOURCES ../sdk/templates/quantizer/my_plugin.cpp DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/my_plugin")
@@ -98,6 +99,8 @@ add_check(pytorch_oracle fast "test -x '${LATHE_TOOLS}/torch-python'"
 add_check(python_tools fast "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/python -m 'not slow'")
 add_check(python_tools_slow slow "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/python -m slow")
 
+add_check(whole_runs fast "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/runs -m 'not slow'")
+add_check(whole_runs_slow slow "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/runs -m slow")
 add_check(extending fast "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/extending")
 set(transformers "'${LATHE_TOOLS}/transformers/bin/python'")
 set(exchange "PATH=${bin}:$PATH ${transformers} -m pytest -q -s tests/exchange")

@@ -38,7 +38,9 @@ def stored(release, tmp_path):
 
 @each_release
 def test_its_plugins_keys_defaults_and_flags_are_still_there(release):
-    assert set((release / "interface.txt").read_text().splitlines()) - interface() == set()
+    changed = (release.parent / f"changed-since-{release.name}.txt").read_text().splitlines()
+    gone = set((release / "interface.txt").read_text().splitlines()) - interface()
+    assert gone == {line for line in changed if not line.startswith("#")}
 
 
 @each_release

@@ -21,6 +21,11 @@ def steps_in(run):
     return sorted(int(path.name.removeprefix("step-")) for path in run.glob("checkpoints/step-*"))
 
 
+def is_pruning(call):
+    """Which may fail without ending the run."""
+    return call.startswith("rename") and "/checkpoints/step-" in call
+
+
 class Bench:
     def __init__(self, folder, library):
         self.folder, self.library, self.run = folder, library, folder / "run"
@@ -82,7 +87,7 @@ def main():
         done, calls = bench.launch(background, target, 0)
         assert done.returncode == 0 and calls, done.stderr
         for kind in sorted({call.split()[0] for call in calls}):
-            places = [at for at, call in enumerate(calls, 1) if call.startswith(kind)]
+            places = [at for at, call in enumerate(calls, 1) if call.startswith(kind) and not is_pruning(call)]
             for at in draws.sample(places, min(arguments.sample or len(places), len(places))):
                 counts[bench.fail(background, target, at, lasts=draws.random() < 0.5)] += 1
     print(counts.total(), "failures:", dict(counts))

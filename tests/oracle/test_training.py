@@ -63,6 +63,32 @@ def split(weights):
     return matrices, [value for value in weights.values() if not any(value is matrix for matrix in matrices)]
 
 
+class UnfusedMuon:
+    """PyTorch's Muon on q, k, v, gate and up as parameters of their own, which share the fused matrices' memory."""
+
+    def __init__(self, weights, **settings):
+        self.matrices = {name: value for name, value in weights.items() if name.startswith("blocks") and value.dim() == 2}
+        self.layers = self.parts(lambda matrix: matrix.detach())
+        self.muon = torch.optim.Muon(self.layers, **settings)
+
+    def parts(self, tensor_of):
+        qkv = [heads * HEAD_SIZE for heads in (HEADS, KV_HEADS, KV_HEADS)]
+        return [
+            part
+            for name, matrix in self.matrices.items()
+            for part in tensor_of(matrix).split(qkv if "qkv" in name else len(matrix) // (2 if "gate_up" in name else 1))
+        ]
+
+    def step(self):
+        for layer, gradient in zip(self.layers, self.parts(lambda matrix: matrix.grad), strict=True):
+            layer.grad = gradient
+        self.muon.step()
+
+    def zero_grad(self):
+        for matrix in self.matrices.values():
+            matrix.grad = None
+
+
 class Training(unittest.TestCase):
     def compare(self, model, optimizer, make_optimizers, tolerance=1e-3):
         initial, _ = train(*model, "optimizer.lr=0")
@@ -109,14 +135,15 @@ class Training(unittest.TestCase):
         gains = "optimizer.groups.gains={match='*norm.weight', lr=0.5, decay='all'}"
         self.compare([], [sgd, gains, "optimizer.groups.table={match='embed.*', type='adamw', lr=1e-2}"], make)
 
-    def compare_muon(self, nesterov, adjust_lr, tolerance):
+    def compare_muon(self, nesterov, adjust_lr, tolerance, unfused=True):
         def make(weights):
             matrices, others = split(weights)
-            muon = torch.optim.Muon(matrices, 0.02, nesterov=nesterov, adjust_lr_fn=adjust_lr)
-            return [muon, torch.optim.AdamW(others, 1e-3, (0.9, 0.95), weight_decay=0)]
+            adamw = torch.optim.AdamW(others, 1e-3, (0.9, 0.95), weight_decay=0)
+            settings = {"lr": 0.02, "nesterov": nesterov, "adjust_lr_fn": adjust_lr}
+            return [UnfusedMuon(weights, **settings) if unfused else torch.optim.Muon(matrices, **settings), adamw]
 
         muon = f"optimizer={{type='muon', nesterov={str(nesterov).lower()}, adjust_lr='{adjust_lr}'}}"
-        self.compare([], [muon], make, tolerance)
+        self.compare([], [muon] if unfused else [muon, "optimizer.split=false"], make, tolerance)
 
     def test_muon_within_the_noise_of_pytorchs_bf16_iterations(self):
         self.compare_muon(True, "original", 0.1)
@@ -125,3 +152,4 @@ class Training(unittest.TestCase):
         with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
             self.compare_muon(True, "original", 1e-3)
             self.compare_muon(False, "match_rms_adamw", 1e-3)
+            self.compare_muon(True, "original", 1e-3, unfused=False)

@@ -1,6 +1,9 @@
 // Plugins whose numbers a test dictates.
 #include <lathe/data.hpp>
+#include <lathe/kernel.hpp>
 #include <lathe/layers.hpp>
+#include <lathe/op.hpp>
+#include <lathe/revision.hpp>
 #include <lathe/scheme.hpp>
 
 namespace lathe {
@@ -62,7 +65,25 @@ struct Unrepeatable : Line {
     static Record facts() { return {{"deterministic", false}}; }
 };
 
-LATHE_PLUGIN(data_source<Slopes>({"slopes"}), model<Line>({"line"}), model<Unrepeatable>({"unrepeatable"}),
+// Its loss for each target is the step that its kernel sees.
+struct StepReader {
+    static Record build(const Record& request) {
+        const Tensor step = emit("read_step", {step_clock()})[0];
+        const auto targets = static_cast<double>(request.get<Tensor>("targets").type().size());
+        return {{"loss", (parameter("idle", fill({}, 0)) * 0 + step) * targets}};
+    }
+};
+
+void read_step(const Call& call) { *call.out(0).as<float>() = static_cast<float>(call.in(0).as<Clock>()->step); }
+
+Plugins step_reading() {
+    const char* revision = std::getenv("READ_STEP_REVISION");
+    return revised(revision != nullptr ? std::stoi(revision) : 1,
+                   op({.name = "read_step", .infer = [](const Signature& /*call*/) { return Types{{f32, {}}}; }})) +
+           kernel({"read_step", read_step}) + model<StepReader>({"step_reader"});
+}
+
+LATHE_PLUGIN(step_reading(), data_source<Slopes>({"slopes"}), model<Line>({"line"}), model<Unrepeatable>({"unrepeatable"}),
              builder<PoisonedOperand>("quantizer", {"poisoned"}), backward_scheme<PoisonedGradient>({"poisoned"}));
 
 }  // namespace

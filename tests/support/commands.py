@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import subprocess
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -40,11 +42,76 @@ def flags(*settings):
     return [word for setting in settings for word in ("--set", setting)]
 
 
-def train(folder, name, *settings, plugins=None):
+def write_tiny(folder):
+    if not (folder / "tiny.toml").exists():
+        (folder / "corpus.txt").write_text(TEXT)
+        (folder / "tiny.toml").write_text(TINY)
+
+
+def train(folder, name, *settings, plugins=None, status=0):
     """A small model on TEXT, in folder/name."""
-    (folder / "corpus.txt").write_text(TEXT)
-    (folder / "tiny.toml").write_text(TINY)
-    return lathe(folder, "run", "tiny.toml", "--out", name, *flags(*settings), plugins=plugins)
+    write_tiny(folder)
+    return lathe(folder, "run", "tiny.toml", "--out", name, *flags(*settings), plugins=plugins, status=status)
+
+
+@contextmanager
+def training(folder, name, *settings, launcher=()):
+    """The same, in the background. What it prints goes to folder/said."""
+    write_tiny(folder)
+    command = [*launcher, "lathe", "run", "tiny.toml", "--out", name, *flags(*settings)]
+    with (folder / "said").open("w") as said:
+        process = subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=said, stderr=said)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def wait_until(process, condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def logged_steps(run):
+    file = run / "metrics.jsonl"
+    return file.read_text().count("\n") if file.exists() else 0
+
+
+def saved_steps(run):
+    return sorted(int(path.name.removeprefix("step-")) for path in run.glob("checkpoints/step-*"))
+
+
+def record_of(run):
+    return json.loads((run / "run.json").read_text())
+
+
+def cut_back(run, step):
+    """As a kill soon after the checkpoint of that step leaves a run."""
+    for later in saved_steps(run):
+        if later > step:
+            shutil.rmtree(run / f"checkpoints/step-{later}")
+    (run / "run.json").write_text(json.dumps(record_of(run) | {"state": "running", "step": step, "saved_step": step}))
+
+
+def write_grid(folder, axes):
+    write_tiny(folder)
+    (folder / "grid.toml").write_text(f'extends = ["tiny.toml"]\n[grid.axes]\n{axes}\n')
+
+
+def grid(folder, *settings, words=()):
+    return lathe(folder, "grid", "grid.toml", "--out", "grid", *flags(*settings), *words)
+
+
+def copy_install(folder, *more_plugins):
+    """Returns the program, whose own plugins include these."""
+    (folder / "lib/lathe").mkdir(parents=True)
+    for library in [*(BUILD / "lib/lathe").glob("*.so"), *more_plugins]:
+        (folder / "lib/lathe" / library.name).symlink_to(library)
+    (folder / "bin").mkdir()
+    return Path(shutil.copy(BUILD / "bin/lathe", folder / "bin"))
 
 
 def metrics(run):
