@@ -37,6 +37,16 @@ Strings expand_files(const Options& options, const char* key, const Strings& pat
     return files;
 }
 
+Strings with_tokenizer_config(const std::string& tokenizer) {
+    Strings files{tokenizer};
+    for (const char* name :
+         {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "generation_config.json"}) {
+        const std::string file = std::filesystem::path(tokenizer).replace_filename(name);
+        if (std::filesystem::is_regular_file(file)) files.push_back(file);
+    }
+    return files;
+}
+
 MappedFile::MappedFile(const std::string& path, Access access) {
     const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
     size = file < 0 ? -1 : lseek(file, 0, SEEK_END);

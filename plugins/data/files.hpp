@@ -10,6 +10,8 @@ namespace lathe {
 Strings expand_patterns(const Options& options, const char* key, const Strings& patterns);
 // The same, where each must be a file that is not empty.
 Strings expand_files(const Options& options, const char* key, const Strings& patterns);
+// A tokenizer.json, and then those files beside it that hold its special tokens, chat template and generation settings.
+Strings with_tokenizer_config(const std::string& tokenizer);
 
 struct MappedFile {
     enum class Access { scattered, in_order };

@@ -93,7 +93,7 @@ private:
         Record facts;
         if (const std::string tokenizer = std::filesystem::path(folder_) / "tokenizer.json";
             std::filesystem::exists(tokenizer))
-            facts.set("kept_files", Strings{tokenizer});
+            facts.set("kept_files", with_tokenizer_config(tokenizer));
         if (request.get<bool>("synthetic")) return facts.merge(windows_.open(request, {}, vocab_));
         stage_.fill(request, {manifest.training.path, manifest.validation.path});
         add("folder", manifest.training.path);

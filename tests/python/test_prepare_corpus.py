@@ -174,7 +174,7 @@ def test_the_bucket_in_which_a_budget_ends_stays_open(tmp_path):
 def test_the_width_follows_the_vocabulary(tmp_path, words, bits):
     tokenizer = write_tokenizer(tmp_path / "words.json", words, specials=())
     corpus = write_corpus(tmp_path / "a.jsonl", [[65535, words - 1, 1]] * 200)
-    assert prepare(corpus, "--out", tmp_path / "out", "--tokenizer", tokenizer, "--shuffle", 1) == 0
+    assert prepare(corpus, "--out", tmp_path / "out", "--tokenizer", tokenizer, "--no-eos", "--shuffle", 1) == 0
     assert manifest_of(tmp_path / "out")["bits"] == bits
     assert np.fromfile(tmp_path / "out/val.bin", f"<u{bits // 8}", 3).tolist() == [65535, words - 1, 1]
     assert ids_of(tmp_path / "out", "train")[-3:] == [65535, words - 1, 1]

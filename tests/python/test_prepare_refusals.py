@@ -121,7 +121,7 @@ def test_a_bare_mark_is_not_guessed_between_two(refusal):
 
 def test_an_empty_split_prints_the_sizes_and_leaves_the_folder_free(refusal):
     Path("a.jsonl").write_bytes(GOOD * 500)
-    assert "train has 1000 tokens in 500 documents, val has 0 tokens" in refusal("a.jsonl --val-share 0.0003")
+    assert "train has 1500 tokens in 500 documents, val has 0 tokens" in refusal("a.jsonl --val-share 0.0003")
     Path("empty.txt").touch()
     assert "--val-files hold no tokens" in refusal("a.jsonl --val-files empty.txt")
     assert "train has 0 tokens" in refusal("empty.txt --val-files a.jsonl")

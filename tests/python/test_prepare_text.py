@@ -76,7 +76,8 @@ def test_format_overrides_the_name(cut):
 @pytest.mark.parametrize("given", ["vocab.json", "merges.txt", "."])
 def test_vocab_and_merges_make_a_byte_level_tokenizer(tmp_path, byte_tokenizer, given):
     (tmp_path / "a.txt").write_text("a z<|endoftext|>\n\n" * 200)
-    assert prepare(tmp_path / "a.txt", "--tokenizer", tmp_path / given, "--out", tmp_path / "out", "--bos") == 0
+    options = ["--bos", "--no-eos", "--special-tokens"]
+    assert prepare(tmp_path / "a.txt", "--tokenizer", tmp_path / given, "--out", tmp_path / "out", *options) == 0
     assert ids_of(tmp_path / "out", "val")[:6] == [256, 97, 257, 256, 10, 10]
 
 
@@ -88,7 +89,7 @@ def test_a_tokenizer_neither_pads_nor_truncates_nor_adds_marks(tmp_path):
         post_processor={"type": "BertProcessing", "cls": ["<s>", 1000], "sep": ["</s>", 1001]},
     )
     corpus = write_corpus(tmp_path / "a.jsonl", [[1, 2, 3]] * 200)
-    assert prepare(corpus, "--tokenizer", tokenizer, "--out", tmp_path / "out", "--bos", "w7") == 0
+    assert prepare(corpus, "--tokenizer", tokenizer, "--out", tmp_path / "out", "--bos", "w7", "--no-eos") == 0
     assert ids_of(tmp_path / "out", "train")[:8] == [7, 1, 2, 3] * 2
 
 
@@ -97,7 +98,7 @@ def test_a_tokenizer_neither_pads_nor_truncates_nor_adds_marks(tmp_path):
 def test_ids_match_the_reference(tmp_path, name):
     data = Path(TEST_DATA) / "data"
     expected = json.loads((data / "tokenizers" / name.split("/")[0] / "expected.json").read_text())
-    tokenizer = ["--tokenizer", data / "tokenizers" / name]
+    tokenizer = ["--tokenizer", data / "tokenizers" / name, "--no-bos", "--no-eos", "--special-tokens"]
     files = {"train": data / "text/tinyshakespeare.txt", "val": data / "text/wikitext2-valid.txt"}
     out = tmp_path / "files"
     assert prepare(files["train"], "--val-files", files["val"], "--documents", "file", *tokenizer, "--out", out) == 0

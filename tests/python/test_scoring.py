@@ -282,7 +282,7 @@ def test_other_merges_are_another_tokenizer_and_init_keeps_one(tmp_path):
             json.dumps({token: n for n, token in enumerate([*"abcĠĊ", "ab", "bc"])})
         )
         (tmp_path / f"{name}-merges.txt").write_text(merges)
-        words = ["--documents", "line", "--val-share", 0.3, "--tokenizer", f"{name}-vocab.json"]
+        words = ["--documents", "line", "--val-share", 0.3, "--tokenizer", f"{name}-vocab.json", "--no-eos"]
         lathe(tmp_path, "prepare", "corpus.txt", "--out", name, *words)
     (tmp_path / "tiny.toml").write_text(TINY)
     lathe(tmp_path, "init", "tiny.toml", "--out", "run", *flags(tokens_of("first")))

@@ -57,7 +57,11 @@ Tokenizer::Tokenizer(const Options& options, const std::string& path) {
         const Json json = Json::parse(add(main));
         vocab = vocab_of(json);
         if (vocab == 0) throw std::invalid_argument("it has no token");
-        if (is_whole_tokenizer(json)) return;
+        if (is_whole_tokenizer(json)) {
+            // These decide no id, so they stay out of the fingerprint.
+            if (main.filename() == "tokenizer.json") files = with_tokenizer_config(main);
+            return;
+        }
         // Its companions share what precedes its name, as in gpt2-vocab.json and gpt2-merges.txt.
         const std::string name = main.filename();
         const std::string stem =

@@ -52,9 +52,12 @@ def make_parser() -> argparse.ArgumentParser:
     ids = parser.add_mutually_exclusive_group(required=True).add_argument
     ids("--tokenizer", metavar="NAME_OR_FILE", help="a Hub name, tokenizer.json, vocab.json, or a folder of them")
     ids("--vocab", type=_whole_number(1, 2**31 - 1), metavar="N", help="the vocabulary, for inputs that hold ids")
-    for flag, place in (("--bos", "before"), ("--eos", "after")):
-        meaning = f"put this token or id {place} each document; bare, the tokenizer's usual one"
-        add(flag, nargs="?", const=True, metavar="TOKEN", help=meaning)
+    for role, place, default in (("bos", "before", "BOS, if it adds that by itself"), ("eos", "after", "EOS")):
+        mark = parser.add_mutually_exclusive_group().add_argument
+        meaning = f"put this token or id {place} each document (default: the tokenizer's {default})"
+        mark(f"--{role}", nargs="?", const=True, metavar="TOKEN", help=meaning)
+        mark(f"--no-{role}", dest=role, action="store_const", const=False, help=f"add no {role.upper()}")
+    add("--special-tokens", action="store_true", help="turn text that spells a special token, such as </s>, into it")
 
     validation = parser.add_mutually_exclusive_group().add_argument
     validation("--val-share", type=_share, metavar="SHARE", help=f"of the documents (default {DEFAULT_VAL_SHARE})")

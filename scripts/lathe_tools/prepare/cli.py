@@ -8,12 +8,14 @@ from .arguments import DEFAULT_DOCUMENTS, DEFAULT_VAL_SHARE, make_parser
 from .build import Build
 from .columns import Column
 from .encode import Encoder
-from .folder import Folder, Manifest
-from .inputs import Reader, describe, refuse_overlap
+from .folder import Folder, Manifest, revision_of
+from .inputs import Reader, describe, first_rows_of_ids, refuse_overlap
+from .marks import Marks
 from .owner import owning
 from .settings import Settings
 from .source import Source
-from .tokenizer import Tokenizer, mark_id
+from .tokenizer import Tokenizer
+from .tokenizer_config import read_config
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,12 +36,16 @@ def _prepare(arguments: Namespace) -> None:
     if arguments.out.exists() and not arguments.out.is_dir():
         raise BadInput(f"--out {arguments.out} is not a folder")
     tokenizer = None if arguments.tokenizer is None else Tokenizer(arguments.tokenizer)
+    revision = revision_of(arguments.out)
+    config = read_config(tokenizer.source) if tokenizer and revision > 1 else None
     vocab = tokenizer.vocab if tokenizer else arguments.vocab
     column = Column(arguments.field, vocab, takes_text=tokenizer is not None)
     reader = Reader(arguments.format, arguments.documents or DEFAULT_DOCUMENTS, column)
     validation, training = reader.sources(arguments.val_files or []), reader.sources(arguments.inputs)
     refuse_overlap(training, validation)
     _refuse_idle_options(arguments, [*validation, *training])
+    by_default = config is not None and None in (arguments.bos, arguments.eos)
+    marks = Marks(tokenizer, config, vocab, first_rows_of_ids(training) if by_default else None)
     settings = Settings(
         inputs=describe(training),
         val_files=describe(validation) if validation else None,
@@ -48,15 +54,17 @@ def _prepare(arguments: Namespace) -> None:
         documents=reader.documents,
         tokenizer=tokenizer.sha256 if tokenizer else None,
         vocab=vocab,
-        bos=mark_id("--bos", arguments.bos, tokenizer, vocab),
-        eos=mark_id("--eos", arguments.eos, tokenizer, vocab),
+        bos=marks.id_of("bos", arguments.bos),
+        eos=marks.id_of("eos", arguments.eos),
         shuffle=arguments.shuffle,
         val_share=None if validation else arguments.val_share or DEFAULT_VAL_SHARE,
         val_tokens=arguments.val_tokens,
         tokens=arguments.tokens,
+        special_tokens=arguments.special_tokens or revision == 1,
+        revision=revision,
     )
 
-    folder = Folder(arguments.out, settings, [*validation, *training], tokenizer)
+    folder = Folder(arguments.out, settings, [*validation, *training], tokenizer, config)
     headline = "is already prepared; nothing to do"
     manifest = folder.finished()
     if manifest is None or folder.has_leftovers():
@@ -79,12 +87,15 @@ def _refuse_idle_options(arguments: Namespace, sources: Sequence[Source]) -> Non
         raise BadInput("--documents cuts plain text, and no input is plain text")
     if arguments.field is not None and formats == {"text"}:
         raise BadInput("--field picks from records, and every input is plain text")
+    if arguments.special_tokens and arguments.tokenizer is None:
+        raise BadInput("--special-tokens is for text, and the inputs of --vocab hold ids")
     if arguments.format is not None and formats == {"dataset"}:
         raise BadInput("--format is for files, and every input is a data set")
 
 
 def _summarize(manifest: Manifest, settings: Settings) -> None:
-    marks = "".join(f", {mark} {manifest[mark]}" for mark in ("bos", "eos") if manifest[mark] is not None)
+    ids = {"BOS": settings.bos, "EOS": settings.eos}
+    marks = "".join(f", no {name} added" if mark is None else f", {name} {mark}" for name, mark in ids.items())
     print(f"  vocabulary {settings.vocab:,}, {settings.bits}-bit ids{marks}")
     splits = manifest["splits"]
     for name, flag, limit in (("train", "--tokens", settings.tokens), ("val", "--val-tokens", settings.val_tokens)):

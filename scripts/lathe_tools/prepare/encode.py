@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..errors import BadInput
 from .batch import SCHEMA
 from .settings import Settings
+from .special_tokens import for_plain_text
 from .tokenizer import Tokenizer
 
 
@@ -22,6 +23,10 @@ def without_empty(documents: pa.Array) -> pa.Array:
 class Encoder:
     def __init__(self, settings: Settings, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
+        self._as_text = not settings.special_tokens
+        self._compiled = tokenizer.compiled if tokenizer else None
+        if tokenizer and self._as_text:
+            self._compiled = for_plain_text(tokenizer, (settings.bos, settings.eos))
         self._dtype = f"<u{settings.width}"
         self._bos, self._eos = (np.array([] if i is None else [i], np.int64) for i in (settings.bos, settings.eos))
         # Whole batches run side by side, which also spreads the parsing and copying around the tokenizer.
@@ -45,10 +50,10 @@ class Encoder:
         )
 
     def _tokenize(self, texts: list[str]) -> list[Any]:
-        assert self._tokenizer is not None  # the readers refuse text otherwise
+        assert self._tokenizer is not None and self._compiled is not None  # the readers refuse text otherwise
         try:
-            encodings = self._tokenizer.compiled.encode_batch(
-                texts, add_special_tokens=False, padding=None, truncation=None
+            encodings = self._compiled.encode_batch(
+                texts, add_special_tokens=False, encode_special_tokens=self._as_text, padding=None, truncation=None
             )
         except ValueError as error:
             raise BadInput(f"--tokenizer {self._tokenizer.source} cannot encode the text: {error}") from error

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ from ..errors import BadInput
 from .disk import write_atomically
 from .owner import CLAIMS
 from .progress import Progress
-from .settings import Settings
+from .settings import FIRST_REVISION, REVISION, Settings
 from .source import Source
 from .token_file import TokenFile
 from .tokenizer import Tokenizer
+from .tokenizer_config import CONFIG_FILES, TokenizerConfig
 
 FORMAT = 1
 SPLITS = ("train", "val")
@@ -22,8 +24,24 @@ SPLITS = ("train", "val")
 Manifest = dict[str, Any]
 
 
+def revision_of(folder: Path) -> int:
+    """The revision of the rules under which the folder was begun, or today's for a new one."""
+    for name in ("manifest.json", "progress.json"):
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # Folder names the damage
+            settings = FIRST_REVISION | json.loads((folder / name).read_bytes())["settings"]
+            return min(int(settings["revision"]), REVISION)
+    return REVISION
+
+
 class Folder:
-    def __init__(self, path: Path, settings: Settings, sources: Sequence[Source], tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        settings: Settings,
+        sources: Sequence[Source],
+        tokenizer: Tokenizer | None,
+        config: TokenizerConfig | None,
+    ) -> None:
         self.path = path
         self.work = path / "partial"
         self._settings = settings
@@ -31,7 +49,7 @@ class Folder:
         self._tokenizer = tokenizer
         self._manifest = path / "manifest.json"
         self._progress = path / "progress.json"
-        self._tokenizer_copy = path / "tokenizer.json"
+        self._copies = {"tokenizer.json": tokenizer.definition, **(config.files if config else {})} if tokenizer else {}
 
     def part(self, split: str) -> Path:
         return self.work / f"{split}.part"
@@ -84,8 +102,8 @@ class Folder:
             "settings": asdict(settings),
             "fingerprints": progress.fingerprints,
         }
-        if tokenizer:
-            write_atomically(self._tokenizer_copy, tokenizer.definition)
+        for name, content in self._copies.items():
+            write_atomically(self.path / name, content)
         for split, file in files.items():
             file.path.replace(self._final(split))
         write_atomically(self._manifest, json.dumps(manifest, indent=2).encode() + b"\n")
@@ -103,9 +121,10 @@ class Folder:
 
     def _refuse_strangers(self) -> None:
         strangers = [path for path in (*map(self._final, SPLITS), self.work) if path.exists()]
-        copy = self._tokenizer_copy
-        if self._tokenizer and copy.exists() and copy.read_bytes() != self._tokenizer.definition:
-            strangers.append(copy)
+        # A run would keep these as its tokenizer's.
+        for name in ("tokenizer.json", *CONFIG_FILES) if self._tokenizer else ():
+            if (self.path / name).exists() and (self.path / name).read_bytes() != self._copies.get(name):
+                strangers.append(self.path / name)
         if strangers:
             raise BadInput(f"{strangers[0]} is in the way, and lathe prepare did not write it. Choose another --out")
 
@@ -114,7 +133,7 @@ class Folder:
         advice = "Choose another --out, or delete the folder"
         try:
             saved: dict[str, Any] = json.loads(path.read_bytes())
-            version, settings, fingerprints = saved["format"], saved["settings"], saved["fingerprints"]
+            version, settings, fingerprints = saved["format"], FIRST_REVISION | saved["settings"], saved["fingerprints"]
         except (ValueError, KeyError, TypeError) as error:
             raise BadInput(f"{path} is damaged, or lathe prepare did not write it. {advice}") from error
         if version != FORMAT:
@@ -138,4 +157,4 @@ def _flag(setting: str) -> str:
 
 
 def _shown(value: object) -> str:
-    return "not set" if value is None else str(value)
+    return "not set" if value is None or value is False else "set" if value is True else str(value)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from ..errors import BadInput
 from . import hub, jsonl, text
 from .columns import Column, read_parquet
+from .encode import without_empty
 from .lines import COMPRESSIONS, read_blocks
 from .source import Chunk, Source, digest_of, file_fingerprint, ready
 
@@ -67,6 +68,15 @@ def _expand(pattern: str) -> list[Path]:
     if not matches:
         raise BadInput(f"no file matches {pattern}; a Hugging Face data set is written hf:NAME")
     return [Path(match) for match in matches]
+
+
+def first_rows_of_ids(sources: Sequence[Source]) -> pa.Array | None:
+    """The first documents, if the inputs are tables and those documents are lists of ids."""
+    if any(source.format not in ("parquet", "dataset") for source in sources):
+        return None
+    batches = (without_empty(chunk()) for source in sources for chunk in source.chunks())
+    first = next((batch for batch in batches if len(batch) > 0), None)
+    return None if first is None or first.type == pa.large_string() else first
 
 
 def describe(sources: Sequence[Source]) -> str:

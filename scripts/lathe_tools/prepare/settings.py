@@ -1,5 +1,12 @@
 from dataclasses import dataclass
 
+# A folder is finished under the rules that it was begun with. In revision 1, which release 1.0 wrote, BOS and EOS are
+# added only on request, special tokens in the text are recognised, an hf: data set of text files loses its line
+# breaks, and an input may be named twice.
+REVISION = 2
+# What the records of revision 1 leave unsaid.
+FIRST_REVISION = {"revision": 1, "special_tokens": True}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -18,6 +25,8 @@ class Settings:
     val_share: float | None
     val_tokens: int
     tokens: int | None
+    special_tokens: bool
+    revision: int
 
     @property
     def bits(self) -> int:

@@ -23,7 +23,7 @@ class Tokenizer:
     def __init__(self, source: str, label: str = "--tokenizer") -> None:
         self.source = source
         try:
-            self.definition = _definition(source)
+            self.definition, self.from_vocab_and_merges = _definition(source)
             self.compiled = tokenizers.Tokenizer.from_str(self.definition.decode()).compile()
         except ValueError as error:
             raise BadInput(f"{label} {source} is not a valid tokenizer: {error}") from error
@@ -34,7 +34,7 @@ class Tokenizer:
         self.vocab = max(self.compiled.get_vocab().values(), default=-1) + 1
 
     def usual_mark(self, flag: str) -> str:
-        """The token that a bare --bos or --eos means."""
+        """The BOS or EOS token as far as the names of the special tokens tell. `flag` is --bos or --eos."""
         specials = [token.content for token in self.compiled.added_tokens.values() if token.special]
         found = [mark for mark in USUAL_MARKS[flag] if mark in specials]
         if not found and END_OF_TEXT in specials:
@@ -45,30 +45,14 @@ class Tokenizer:
         return found[0]
 
 
-def mark_id(flag: str, mark: str | bool | None, tokenizer: Tokenizer | None, vocab: int) -> int | None:
-    """The id for --bos or --eos, whose value is a token, an id, or True where it stands bare."""
-    if mark is None:
-        return None
-    if isinstance(mark, str) and mark.isdecimal():
-        if int(mark) >= vocab:
-            raise BadInput(f"{flag} {mark} is outside the vocabulary of {vocab}")
-        return int(mark)
-    if tokenizer is None:
-        raise BadInput(f"without --tokenizer, {flag} needs an id")
-    found = tokenizer.compiled.token_to_id(mark if isinstance(mark, str) else tokenizer.usual_mark(flag))
-    if found is None:
-        raise BadInput(f"{flag} {mark}: the tokenizer has no such token")
-    return found
-
-
-def _definition(source: str) -> bytes:
-    """The content of its tokenizer.json."""
+def _definition(source: str) -> tuple[bytes, bool]:
+    """The content of its tokenizer.json, and whether that had to be made from vocab.json and merges.txt."""
     path = Path(source)
     if path.is_file() and not path.name.endswith(("vocab.json", "merges.txt")):
-        return path.read_bytes().decode("utf-8-sig").encode()
+        return path.read_bytes().decode("utf-8-sig").encode(), False
     if path.is_file():
         prefix = source.removesuffix("vocab.json").removesuffix("merges.txt")
-        return _byte_level_bpe(source, lambda name: _existing(Path(prefix + name)))
+        return _byte_level_bpe(source, lambda name: _existing(Path(prefix + name))), True
     if not path.is_dir() and (path.suffix in (".json", ".txt") or source.startswith(("/", ".")) or len(path.parts) > 2):
         raise BadInput(f"--tokenizer {source}: no such file or folder")
 
@@ -76,7 +60,7 @@ def _definition(source: str) -> bytes:
         return _existing(path / name) if path.is_dir() else _download(source, name)
 
     whole = find("tokenizer.json")
-    return _definition(str(whole)) if whole else _byte_level_bpe(source, find)
+    return _definition(str(whole)) if whole else (_byte_level_bpe(source, find), True)
 
 
 def _existing(path: Path) -> Path | None:
