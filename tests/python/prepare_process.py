@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 
 from lathe_tools.prepare import build, cli, lines, shuffle
@@ -11,6 +12,7 @@ PROCESSES.set_forkserver_preload(["lathe_tools.prepare.cli", "pandas"])  # Arrow
 
 
 def _run(arguments, out, signal_number, at, operations):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
     lines.BLOCK_BYTES = 8000
     shuffle.MEMORY_BYTES = 20_000
     build.CHECKPOINT_SECONDS = 3600

@@ -50,7 +50,7 @@ def test_a_kill_at_any_point_resumes_to_the_same_files(command, tmp_path, kind):
         assert files_of(out) == expected, at
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
 def test_a_signal_saves_and_stops(command, tmp_path, number, capsys):
     expected, operations = unbroken(command, tmp_path)
     out = tmp_path / "out"

@@ -45,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help="text or JSON Lines (plain, .gz, .zst), Parquet, a glob of them, or hf:NAME[@REVISION][:CONFIG[:SPLIT]]",
+        help="text or JSON Lines (also compressed), Parquet, a glob of them, or hf:NAME[@REVISION][:CONFIG[:SPLIT]]",
     )
     add("--out", type=Path, required=True, metavar="DIR", help="the folder to fill")
 

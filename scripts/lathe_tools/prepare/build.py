@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ..errors import BadInput, StoppedError
-from . import draws
+from . import draws, flaws
 from .disk import sync
 from .encode import Encoder
 from .folder import Folder, Manifest
@@ -32,6 +32,8 @@ class Build:
         self._check_owner = check_owner
         self._progress = folder.begin()
         self._at = self._progress.latest
+        # A resume parses the current source again from its start, and so counts its flaws again.
+        self._at.flaws = copy.deepcopy(self._progress.source_start.flaws)
         self._train = TokenFile(folder.part("train"), settings.width, self._at.train, settings.tokens)
         self._val = TokenFile(folder.part("val"), settings.width, self._at.val, settings.val_tokens)
         self._buckets = None
@@ -78,19 +80,27 @@ class Build:
         ):
             for step in results:
                 self._check_owner()
-                if str(at.source) not in self._progress.fingerprints:
-                    self._progress.fingerprints[str(at.source)] = sources[at.source].fingerprint()
+                source = sources[at.source]
+                fingerprint = step.fingerprint if step else source.content.fingerprint()
+                self._progress.fingerprints.setdefault(str(at.source), fingerprint)
                 bar.set_postfix_str(self._status(len(sources)), refresh=False)
                 if step is None:
+                    self._require_unchanged(source)
                     self._move_to(at.source + 1)
                 else:
                     self._write(step)
                     at.training_documents += step.documents if training else 0
                 bar.update(self._tokens_read(split) - bar.n)
                 if all(file.full for file in fed):
+                    if step is not None:
+                        self._require_unchanged(source)
                     self._move_to(len(sources))
                     return
                 self._save_when_due(stop)
+
+    def _require_unchanged(self, source: Source) -> None:
+        if source.content.change_since(self._progress.fingerprints[str(self._at.source)]) is not None:
+            raise BadInput(f"{source.label} changed while it was being read. Run the command again once it is complete")
 
     def _select_validation(self, count: int) -> Selection:
         return np.zeros(count, np.uint64), {"val": np.ones(count, np.bool_)}
@@ -112,6 +122,7 @@ class Build:
         if "train" in step.batches:
             (self._buckets.add if self._buckets else self._train.append)(step.batches["train"])
         self._at.documents_in_source += step.documents
+        flaws.add(self._at.flaws, step.flaws)
 
     def _move_to(self, source: int) -> None:
         if self._buckets:
@@ -166,7 +177,7 @@ class Build:
     def _refuse_empty(self, cause: str) -> None:
         # No rerun with these settings could finish, so nothing must stand in the way of other ones.
         self._folder.delete_work()
-        raise BadInput(cause)
+        raise BadInput("; ".join([cause, *flaws.described(self._at.flaws)]))
 
     def _why_empty(self) -> str:
         sizes = ", ".join(

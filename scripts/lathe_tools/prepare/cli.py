@@ -3,13 +3,13 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from ..errors import BadInput, StoppedError
-from . import signals
+from . import flaws, hub, signals
 from .arguments import DEFAULT_DOCUMENTS, DEFAULT_VAL_SHARE, make_parser
 from .build import Build
 from .columns import Column
 from .encode import Encoder
 from .folder import Folder, Manifest, revision_of
-from .inputs import Reader, describe, first_rows_of_ids, refuse_overlap
+from .inputs import Reader, describe, first_rows_of_ids, refuse_repeats
 from .marks import Marks
 from .owner import owning
 from .settings import Settings
@@ -40,9 +40,10 @@ def _prepare(arguments: Namespace) -> None:
     config = read_config(tokenizer.source) if tokenizer and revision > 1 else None
     vocab = tokenizer.vocab if tokenizer else arguments.vocab
     column = Column(arguments.field, vocab, takes_text=tokenizer is not None)
-    reader = Reader(arguments.format, arguments.documents or DEFAULT_DOCUMENTS, column)
+    reader = Reader(arguments.format, arguments.documents or DEFAULT_DOCUMENTS, column, revision)
     validation, training = reader.sources(arguments.val_files or []), reader.sources(arguments.inputs)
-    refuse_overlap(training, validation)
+    if revision > 1:
+        refuse_repeats(training, validation)
     _refuse_idle_options(arguments, [*validation, *training])
     by_default = config is not None and None in (arguments.bos, arguments.eos)
     marks = Marks(tokenizer, config, vocab, first_rows_of_ids(training) if by_default else None)
@@ -83,13 +84,13 @@ def _prepare(arguments: Namespace) -> None:
 
 def _refuse_idle_options(arguments: Namespace, sources: Sequence[Source]) -> None:
     formats = {source.format for source in sources}
-    if arguments.documents is not None and "text" not in formats:
+    if arguments.documents is not None and formats.isdisjoint(["text", hub.TEXT_FILES]):
         raise BadInput("--documents cuts plain text, and no input is plain text")
     if arguments.field is not None and formats == {"text"}:
         raise BadInput("--field picks from records, and every input is plain text")
     if arguments.special_tokens and arguments.tokenizer is None:
         raise BadInput("--special-tokens is for text, and the inputs of --vocab hold ids")
-    if arguments.format is not None and formats == {"dataset"}:
+    if arguments.format is not None and formats <= {hub.TABLES, hub.TEXT_FILES}:
         raise BadInput("--format is for files, and every input is a data set")
 
 
@@ -102,5 +103,13 @@ def _summarize(manifest: Manifest, settings: Settings) -> None:
         split = splits[name]
         ending = f", ended by {flag}" if split["tokens"] == limit else ""
         print(f"  {split['file']}: {split['tokens']:,} tokens in {split['documents']:,} documents{ending}")
+    warnings = flaws.described(manifest.get("flaws", {}))
     if settings.tokens is not None and splits["train"]["tokens"] < settings.tokens:
-        print(f"lathe prepare: warning: the inputs ran out before --tokens {settings.tokens:,}", file=sys.stderr)
+        warnings.append(f"the inputs ran out before --tokens {settings.tokens:,}")
+    if settings.revision == 1:
+        warnings.append(
+            "Lathe 1.0 began this folder, so it keeps that release's rules: BOS and EOS only on request, special "
+            "tokens recognised in the text, and no line breaks in an hf: set of text files. A new folder gets today's"
+        )
+    for warning in warnings:
+        print(f"lathe prepare: warning: {warning}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """Turns documents into batches of ids."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ class Encoder:
         self._compiled = tokenizer.compiled if tokenizer else None
         if tokenizer and self._as_text:
             self._compiled = for_plain_text(tokenizer, (settings.bos, settings.eos))
+        added = tokenizer.compiled.added_tokens if tokenizer and self._as_text else {}
+        self._eos_pattern = next((re.escape(token.content) for i, token in added.items() if i == settings.eos), None)
         self._dtype = f"<u{settings.width}"
         self._bos, self._eos = (np.array([] if i is None else [i], np.int64) for i in (settings.bos, settings.eos))
         # Whole batches run side by side, which also spreads the parsing and copying around the tokenizer.
@@ -48,6 +51,12 @@ class Encoder:
         return pa.record_batch(
             [keys, text_bytes, pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)], schema=SCHEMA
         )
+
+    def count_spelling_eos(self, documents: pa.Array) -> int:
+        """In a corpus such as TinyStories, that text is meant to separate documents."""
+        if self._eos_pattern is None or documents.type != pa.large_string():
+            return 0
+        return int(pc.match_substring_regex(documents, self._eos_pattern).true_count)
 
     def _tokenize(self, texts: list[str]) -> list[Any]:
         assert self._tokenizer is not None and self._compiled is not None  # the readers refuse text otherwise

@@ -99,6 +99,7 @@ class Folder:
                 split: {"file": self._final(split).name, **asdict(file.counts), "sha256": file.digest.hexdigest()}
                 for split, file in files.items()
             },
+            "flaws": progress.latest.flaws,
             "settings": asdict(settings),
             "fingerprints": progress.fingerprints,
         }
@@ -147,8 +148,8 @@ class Folder:
             raise BadInput(f"{self.path} was begun with other settings: {'; '.join(changes)}. {advice}")
         for number, fingerprint in fingerprints.items():
             source = self._sources[int(number)]
-            if source.fingerprint() != fingerprint:
-                raise BadInput(f"{source.label} has changed since it was read into {self.path}. {advice}")
+            if (way_back := source.content.change_since(fingerprint)) is not None:
+                raise BadInput(f"{source.label} has changed since it was read into {self.path}. {way_back or advice}")
         return saved
 
 

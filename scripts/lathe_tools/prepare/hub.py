@@ -1,23 +1,56 @@
 """A Hugging Face data set, streamed shard by shard."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
 
 from ..errors import BadInput
+from . import jsonl, text
 from .columns import Column
-from .source import Chunk, Source, digest_of, file_fingerprint, ready
+from .compression import plain_suffix
+from .fingerprints import PREFIX as HASHED
+from .fingerprints import FileContent, place_of, sampled_fingerprint
+from .lines import read_blocks
+from .source import Chunk, Documents, Source, digest_of, ready
 
 PREFIX = "hf:"
 ROWS = 512
+TABLES, TEXT_FILES = "dataset", "text dataset"  # the formats of its sources
+COMMIT = re.compile(r"@([0-9a-f]{40})\b")
 
 
-def dataset_shards(spec: str, column: Column) -> list[Source]:
-    """`spec` is hf:NAME[@REVISION][:CONFIG[:SPLIT]]."""
+class ShardContent:
+    """A remote file is recognised by its address, which holds the commit of its repository."""
+
+    def __init__(self, name: str, files: Sequence[str]) -> None:
+        self._name = name
+        self._files = files
+        self._local = {file: FileContent(Path(file)) for file in files if "://" not in file}
+
+    def fingerprint(self) -> str:
+        digest = digest_of([self._local[file].fingerprint() if file in self._local else file for file in self._files])
+        commit = COMMIT.search(self._files[0]) if not self._local else None
+        return f"{digest}@{commit[1]}" if commit else HASHED + digest
+
+    def change_since(self, fingerprint: str) -> str | None:
+        if commit := COMMIT.search(fingerprint):
+            advice = f"It was read at another commit, which {PREFIX}{self._name}@{commit[1]} pins"
+            return None if fingerprint == self.fingerprint() else advice
+        if fingerprint.startswith(HASHED):
+            return None if fingerprint == self.fingerprint() else ""
+        sampled = digest_of([sampled_fingerprint(Path(file)) if file in self._local else file for file in self._files])
+        return None if fingerprint == sampled else ""
+
+
+def dataset_shards(spec: str, column: Column, cut: str | None) -> list[Source]:
+    """`spec` is hf:NAME[@REVISION][:CONFIG[:SPLIT]]. Text files are cut by `cut`; None strips and takes each line."""
     try:
         import datasets
+        from datasets.utils.file_utils import xopen
     except ImportError as error:
         raise BadInput(f"{spec} needs the datasets package: pip install datasets") from error
 
@@ -29,6 +62,11 @@ def dataset_shards(spec: str, column: Column) -> list[Source]:
         raise BadInput(f"{spec}: a local folder has no revisions")
     try:
         builder = datasets.load_dataset_builder(name, config or None, revision=revision or None)
+        # By default, datasets makes a row of each line of a text file, without its line break.
+        if getattr(builder.config, "sample_by", None) != "line":
+            cut = None
+        elif cut is not None:
+            builder.config.keep_linebreaks = True
         stream = builder.as_streaming_dataset(split)
     except (FileNotFoundError, ValueError) as error:
         raise BadInput(f"{spec}: {error}") from error
@@ -37,29 +75,49 @@ def dataset_shards(spec: str, column: Column) -> list[Source]:
     files = list(builder.config.data_files[split])
     count = stream.num_shards
 
-    def fingerprint(index: int) -> str:
-        # A remote file's address holds the commit of its repository.
-        own = [files[index]] if len(files) == count else files
-        return digest_of([file if "://" in file else file_fingerprint(Path(file)) for file in own])
-
     def label(index: int) -> str:
         return files[index] if len(files) == count else f"{spec}, shard {index}"
 
-    def chunks(index: int) -> Iterator[Chunk]:
+    def tables(index: int) -> Iterator[Documents]:
         row = 1
         try:
             for table in stream.shard(count, index).with_format("arrow").iter(ROWS):
                 field = column.choose(label(index), table.column_names)
-                yield ready(column.checked(label(index), field, row, table[field].combine_chunks()))
+                yield column.checked(label(index), field, row, table[field].combine_chunks())
                 row += len(table)
         except (ValueError, pa.ArrowTypeError) as error:
             raise BadInput(f"{label(index)}, row {row} or later: {error}") from error
+
+    def read(index: int) -> Iterator[Chunk]:
+        if cut is not None:
+            return text.chunks(("".join(map(_ended, lines.values.to_pylist())) for lines in tables(index)), cut)
+        # The JSON parser of datasets gives up at half of a surrogate pair, so text in JSON Lines is read as in a file.
+        if column.takes_text and len(files) == count and plain_suffix(files[index]) in jsonl.SUFFIXES:
+            blocks, field = read_blocks(files[index], xopen), column.field or "text"
+            first = next(blocks, None)
+            if first and not getattr(builder.config, "field", None) and jsonl.begins_with_text(first, field):
+                return (partial(jsonl.parse_block, block, field) for block in chain([first], blocks))
+        return map(ready, tables(index))
+
+    def chunks(index: int) -> Iterator[Chunk]:
+        try:
+            yield from read(index)
         except BadInput:
             raise
         except Exception as error:
             raise OSError(f"cannot read {label(index)}: {error!r}") from error
 
-    return [
-        Source(label(i), f"{Path(name).name}:{config}:{split}", "dataset", partial(chunks, i), partial(fingerprint, i))
-        for i in range(count)
-    ]
+    def source(index: int) -> Source:
+        own = [files[index]] if len(files) == count else files
+        content = ShardContent(name, own)
+        places = [file if "://" in file else place_of(Path(file)) for file in own]
+        place = places[0] if len(files) == count else (*places, index)
+        kind = TABLES if cut is None else TEXT_FILES
+        return Source(label(index), f"{Path(name).name}:{config}:{split}", kind, partial(chunks, index), content, place)
+
+    return [source(index) for index in range(count)]
+
+
+def _ended(line: str) -> str:
+    """A shard can be an archive, each of whose files may have a byte-order mark and lack its last line break."""
+    return line.removeprefix("\ufeff").removesuffix("\n") + "\n"

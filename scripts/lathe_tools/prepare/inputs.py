@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,17 +12,17 @@ import pyarrow as pa
 from ..errors import BadInput
 from . import hub, jsonl, text
 from .columns import Column, read_parquet
+from .compression import plain_suffix
 from .encode import without_empty
-from .lines import COMPRESSIONS, read_blocks
-from .source import Chunk, Source, digest_of, file_fingerprint, ready
+from .fingerprints import FileContent, place_of
+from .lines import read_blocks
+from .source import Chunk, Source, digest_of, ready
 
 FORMATS = {
     ".txt": "text",
     ".text": "text",
     ".md": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
+    **dict.fromkeys(jsonl.SUFFIXES, "jsonl"),
     ".parquet": "parquet",
 }
 
@@ -32,12 +32,13 @@ class Reader:
     format: str | None
     documents: str
     column: Column
+    revision: int
 
     def sources(self, arguments: Sequence[str]) -> list[Source]:
         sources = []
         for argument in arguments:
             if argument.startswith(hub.PREFIX):
-                sources += hub.dataset_shards(argument, self.column)
+                sources += hub.dataset_shards(argument, self.column, self.documents if self.revision > 1 else None)
             else:
                 sources += map(self._file, _expand(argument))
         return sources
@@ -47,20 +48,19 @@ class Reader:
             raise BadInput(f"{path} is a folder; name its files, as in '{path}/*.jsonl', or write hf:{path}")
         if not path.is_file() or not os.access(path, os.R_OK):
             raise BadInput(f"{path} is not a readable, regular file")
-        plain_name = Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path
-        kind = self.format or FORMATS.get(plain_name.suffix.lower())
+        kind = self.format or FORMATS.get(plain_suffix(path.name))
         if kind is None:
             raise BadInput(f"{path}: the name ends in none of {', '.join(FORMATS)}; give --format")
         if kind != "parquet" and not self.column.takes_text:
             raise BadInput(f"{path} holds text, which needs --tokenizer")
-        return Source(str(path), path.name, kind, partial(self._chunks, path, kind), partial(file_fingerprint, path))
+        return Source(str(path), path.name, kind, partial(self._chunks, path, kind), FileContent(path), place_of(path))
 
     def _chunks(self, path: Path, kind: str) -> Iterator[Chunk]:
         if kind == "parquet":
             return map(ready, read_parquet(path, self.column))
         if kind == "jsonl":
-            return (partial(jsonl.parse_block, block, self.column.field or "text") for block in read_blocks(path))
-        return (partial(pa.array, documents, pa.large_string()) for documents in text.CUTS[self.documents](path))
+            return (partial(jsonl.parse_block, block, self.column.field or "text") for block in read_blocks(str(path)))
+        return text.chunks((block.text() for block in read_blocks(str(path))), self.documents)
 
 
 def _expand(pattern: str) -> list[Path]:
@@ -72,9 +72,9 @@ def _expand(pattern: str) -> list[Path]:
 
 def first_rows_of_ids(sources: Sequence[Source]) -> pa.Array | None:
     """The first documents, if the inputs are tables and those documents are lists of ids."""
-    if any(source.format not in ("parquet", "dataset") for source in sources):
+    if any(source.format not in ("parquet", hub.TABLES) for source in sources):
         return None
-    batches = (without_empty(chunk()) for source in sources for chunk in source.chunks())
+    batches = (without_empty(chunk().values) for source in sources for chunk in source.chunks())
     first = next((batch for batch in batches if len(batch) > 0), None)
     return None if first is None or first.type == pa.large_string() else first
 
@@ -85,8 +85,15 @@ def describe(sources: Sequence[Source]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more ({digest_of(names)})"
 
 
-def refuse_overlap(training: Sequence[Source], validation: Sequence[Source]) -> None:
-    held_out = {os.path.realpath(source.label) for source in validation}
-    for source in training:
-        if os.path.realpath(source.label) in held_out:
-            raise BadInput(f"{source.label} is both a training input and one of --val-files")
+def refuse_repeats(training: Sequence[Source], validation: Sequence[Source]) -> None:
+    """A file that is read twice puts the same documents into training and into validation."""
+    seen: dict[Hashable, tuple[Source, bool]] = {}
+    for sources, held_out in ((validation, True), (training, False)):
+        for source in sources:
+            if source.place in seen:
+                first, first_held_out = seen[source.place]
+                also = "" if first.label == source.label else f" (it is the same file as {first.label})"
+                if first_held_out != held_out:
+                    raise BadInput(f"{source.label} is both a training input and one of --val-files{also}")
+                raise BadInput(f"{source.label} is named twice{also}. Name each input once")
+            seen[source.place] = source, held_out

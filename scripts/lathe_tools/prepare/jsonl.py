@@ -7,10 +7,23 @@ import re
 import pyarrow as pa
 import pyarrow.json
 
+from . import flaws
 from .lines import Block
+from .source import Documents
+
+SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
-def parse_block(block: Block, field: str) -> pa.Array:
+def begins_with_text(block: Block, field: str) -> bool:
+    """Whether the first line is a record whose field holds text or null."""
+    try:
+        record = json.loads(block.data.lstrip().partition(b"\n")[0])
+    except ValueError:
+        return False
+    return isinstance(record, dict) and field in record and isinstance(record[field], str | None)
+
+
+def parse_block(block: Block, field: str) -> Documents:
     # Arrow parses without Python's global lock, but cannot tell where a fault lies. So its result counts only
     # where every line gave one text.
     with contextlib.suppress(pa.ArrowInvalid):
@@ -20,12 +33,14 @@ def parse_block(block: Block, field: str) -> pa.Array:
             pyarrow.json.ParseOptions(pa.schema({field: pa.large_string()}), unexpected_field_behavior="ignore"),
         )[field]
         if len(texts) == block.line_count and texts.null_count == 0:
-            return texts.chunk(0) if texts.num_chunks == 1 else texts.combine_chunks()
-    return pa.array(_parse_each_line(block, field), pa.large_string())
+            texts.validate(full=True)
+            return Documents(texts.chunk(0) if texts.num_chunks == 1 else texts.combine_chunks())
+    return _parse_each_line(block, field)
 
 
-def _parse_each_line(block: Block, field: str) -> list[bytes]:
+def _parse_each_line(block: Block, field: str) -> Documents:
     texts = []
+    found: flaws.Flaws = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", block.text())):
         if not line.strip():
             continue
@@ -37,10 +52,13 @@ def _parse_each_line(block: Block, field: str) -> list[bytes]:
             raise block.fault(number, "a record must be a JSON object, one to a line")
         if field not in record:
             raise block.fault(number, f"no field {field!r}; found {list(record)}. Name the text's with --field")
+        if record[field] is None:
+            flaws.count(found, flaws.NULL, block.place(number))
+            continue
         if not isinstance(record[field], str):
             raise block.fault(number, f"field {field!r} holds {json.dumps(record[field]):.40}, which is no string")
         try:
             texts.append(record[field].encode())
-        except UnicodeEncodeError as error:
-            raise block.fault(number, f"field {field!r} holds half of a surrogate pair") from error
-    return texts
+        except UnicodeEncodeError:
+            texts.append(flaws.mended(record[field], found, block.place(number)))
+    return Documents(pa.array(texts, pa.large_string()), found)

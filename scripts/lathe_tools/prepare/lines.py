@@ -1,29 +1,30 @@
 """The lines of a plain or compressed file, a block at a time."""
 
 import codecs
-import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from ..errors import BadInput
+from .compression import DamagedError, decompressed
 
 BLOCK_BYTES = 1 << 20
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
 
 @dataclass(frozen=True)
 class Block:
-    path: Path
+    path: str
     first_line: int
     line_count: int
     data: bytes
 
+    def place(self, lines_before: int) -> str:
+        return f"{self.path}, line {self.first_line + lines_before}"
+
     def fault(self, lines_before: int, cause: str) -> BadInput:
-        return BadInput(f"{self.path}, line {self.first_line + lines_before}: {cause}")
+        return BadInput(f"{self.place(lines_before)}: {cause}")
 
     def text(self) -> str:
         try:
@@ -38,11 +39,10 @@ class Block:
         raise self.fault(self.data.count(b"\n", 0, offset), cause)
 
 
-def read_blocks(path: Path) -> Iterator[Block]:
+def read_blocks(path: str, open_file: Callable[[str, str], Any] = open) -> Iterator[Block]:
     line = 1
-    # Arrow's decompressors report a file that was cut short, which the zstandard package's reader does not.
-    compression = COMPRESSIONS.get(path.suffix.lower())
-    with io.BufferedReader(pa.input_stream(path, compression=compression)) as stream:
+    with open_file(path, "rb") as file:
+        stream = decompressed(file, path)
         try:
             while data := stream.read(BLOCK_BYTES) + stream.readline():
                 if line == 1:
@@ -50,7 +50,5 @@ def read_blocks(path: Path) -> Iterator[Block]:
                 count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) + (not data.endswith(b"\n"))
                 yield Block(path, line, count, data)
                 line += count
-        except OSError as error:
-            if error.errno is not None:
-                raise
-            raise BadInput(f"{path}, line {line} or later: damaged {compression} data ({error})") from error
+        except DamagedError as error:
+            raise BadInput(f"{path}, line {line} or later: {error}") from error

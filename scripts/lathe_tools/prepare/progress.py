@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from .flaws import Flaws
+
 BUCKETS = 256
 
 
@@ -30,6 +32,7 @@ class Checkpoint:
     train: Counts = field(default_factory=Counts)
     val: Counts = field(default_factory=Counts)
     spilled: Spilled = field(default_factory=Spilled)
+    flaws: Flaws = field(default_factory=dict)
 
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Checkpoint":

@@ -1,15 +1,30 @@
 import hashlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import pyarrow as pa
 
-STRETCHES = 32
-STRETCH_BYTES = 1 << 16
+from .flaws import Flaws
 
-# Gives the next documents, as large strings or as large lists of ids. Any thread may call it.
-Chunk = Callable[[], pa.Array]
+
+@dataclass(frozen=True)
+class Documents:
+    values: pa.Array  # large strings, or large lists of ids
+    flaws: Flaws = field(default_factory=dict)
+
+
+# Gives the next documents. Any thread may call it.
+Chunk = Callable[[], Documents]
+
+
+class Content(Protocol):
+    """Recognises a source's content when the command is run again."""
+
+    def fingerprint(self) -> str: ...
+
+    def change_since(self, fingerprint: str) -> str | None:
+        """None if it is unchanged. Otherwise how to get the earlier content back, or "" if there is no telling."""
 
 
 @dataclass(frozen=True)
@@ -20,23 +35,13 @@ class Source:
     name: str  # stays the same when the corpus is moved
     format: str
     chunks: Callable[[], Iterator[Chunk]]
-    fingerprint: Callable[[], str]
+    content: Content
+    place: Hashable  # equal for two names of one file
 
 
-def ready(documents: pa.Array) -> Chunk:
+def ready(documents: Documents) -> Chunk:
     return lambda: documents
 
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
-
-
-def file_fingerprint(path: Path) -> str:
-    """From the size and evenly spread stretches, which cover all of a small file."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(b"%d " % size)
-    with path.open("rb") as file:
-        for stretch in range(min(STRETCHES, -(-size // STRETCH_BYTES))):
-            file.seek(max(stretch * STRETCH_BYTES, stretch * (size - STRETCH_BYTES) // (STRETCHES - 1)))
-            digest.update(file.read(STRETCH_BYTES))
-    return digest.hexdigest()[:16]

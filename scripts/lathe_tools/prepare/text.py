@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial
 
-from .lines import read_blocks
+import pyarrow as pa
+
+from .source import Chunk, Documents
 
 LONGEST_PARAGRAPH = 100_000  # characters; it keeps memory bounded where a file has no blank line
 BLANK_LINES = re.compile(r"\n(?:[ \t]*+\n)++")
 VISIBLE = re.compile(r"\S")
 
 
-def _pieces(path: Path) -> Iterator[str]:
+def _pieces(blocks: Iterator[str]) -> Iterator[str]:
     """The text in whole lines, each ended by \\n, without the empty lines that lead the file."""
     started = False
-    for block in read_blocks(path):
-        text = block.text()
+    for text in blocks:
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         if text := text if started else text.lstrip("\n"):
@@ -36,9 +37,9 @@ def _paragraph_end(text: str, start: int) -> int:
     return blank.end() if blank else limit
 
 
-def _paragraphs(path: Path) -> Iterator[list[str]]:
+def _paragraphs(blocks: Iterator[str]) -> Iterator[list[str]]:
     text = ""
-    for piece in _pieces(path):
+    for piece in _pieces(blocks):
         text += piece
         paragraphs, start = [], 0
         # The paragraph that reaches the end may go on in the next piece.
@@ -50,13 +51,26 @@ def _paragraphs(path: Path) -> Iterator[list[str]]:
     yield _last_document(text)
 
 
-def _lines(path: Path) -> Iterator[list[str]]:
-    for piece in _pieces(path):
+def _lines(blocks: Iterator[str]) -> Iterator[list[str]]:
+    for piece in _pieces(blocks):
         yield [line + "\n" for line in piece.split("\n") if VISIBLE.search(line)]
 
 
-def _whole_file(path: Path) -> Iterator[list[str]]:
-    yield _last_document("".join(_pieces(path)))
+def _whole_file(blocks: Iterator[str]) -> Iterator[list[str]]:
+    yield _last_document("".join(_pieces(blocks)))
 
 
-CUTS: dict[str, Callable[[Path], Iterator[list[str]]]] = {"paragraph": _paragraphs, "line": _lines, "file": _whole_file}
+CUTS: dict[str, Callable[[Iterator[str]], Iterator[list[str]]]] = {
+    "paragraph": _paragraphs,
+    "line": _lines,
+    "file": _whole_file,
+}
+
+
+def chunks(blocks: Iterator[str], cut: str) -> Iterator[Chunk]:
+    """`blocks` is the text of one file, in whole lines."""
+    return (partial(_as_documents, texts) for texts in CUTS[cut](blocks))
+
+
+def _as_documents(texts: list[str]) -> Documents:
+    return Documents(pa.array(texts, pa.large_string()))

@@ -61,7 +61,7 @@ def _download(repository: str, name: str) -> Path | None:
     except errors.LocalEntryNotFoundError:
         # The cache also records which files a repository lacks.
         if try_to_load_from_cache(repository, name) is None:
-            warn(f"the Hub cannot be reached, and its cache has no {name} of {repository}; going on without that file")
+            warn(f"neither the Hub nor its cache can tell whether {repository} has a {name}; going on without one")
         return None
     except errors.HfHubHTTPError as error:
         raise BadInput(f"--tokenizer {repository}: the Hub did not give its {name}: {error}") from error
