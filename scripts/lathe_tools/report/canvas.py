@@ -1,5 +1,6 @@
 """What all figures share: size, type, colours, legend and export."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from .fonts import add_fallback_fonts
 from .number_text import count_text
 
 WIDTH = 6.5  # inches: the text width of a one-column paper
@@ -57,8 +59,11 @@ def paper_style() -> AbstractContextManager[None]:
 
 def export(figure: Figure, name: str, caption: str, dpi: int = 250) -> Picture:
     png, pdf = BytesIO(), BytesIO()
-    figure.savefig(png, format="png", dpi=dpi)
-    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    add_fallback_fonts(figure)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # add_fallback_fonts has named them
+        figure.savefig(png, format="png", dpi=dpi)
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return Picture(name, caption, png.getvalue(), pdf.getvalue())
 
 

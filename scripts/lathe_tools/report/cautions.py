@@ -1,5 +1,6 @@
 """What a reader must know before trusting the verdicts."""
 
+import re
 from collections.abc import Iterator
 
 from .analysis import Analysis
@@ -8,8 +9,10 @@ from .grouping import group_by
 from .intervals import CONFIDENCE
 from .number_text import listing, plural
 from .runs import RELAPSE_RATIO, State
+from .scores import score_cautions
 
 MANY_COMPARISONS = 5
+PLUGIN_SETTING = re.compile(r"the \w+ plugin .+")  # its value tells the build
 
 _CONSEQUENCES = {
     State.DIVERGED: "diverged",
@@ -27,6 +30,10 @@ def cautions(analysis: Analysis) -> list[str]:
         *_runs_without_result(analysis),
         *_relapses(analysis),
         *_unfair_comparisons(analysis),
+        *_skipped_updates(analysis),
+        *_unequal_micro_batches(analysis),
+        *_mixed_builds(analysis),
+        *score_cautions(analysis),
         *_edges(analysis),
         *analysis.scaling.cautions,
         *_hardware(analysis),
@@ -63,6 +70,39 @@ def _unfair_comparisons(analysis: Analysis) -> Iterator[str]:
         compared = comparison.difference is not None and analysis.metric.uses_validation
         if compared and (problem := validation_problem(arm.finished + baseline.finished)):
             yield f"Unequal validation sets: the runs of {arm.name} and of {baseline.arm} {problem}."
+
+
+def _skipped_updates(analysis: Analysis) -> Iterator[str]:
+    skipping, others = [], []
+    for group in (group for group in analysis.groups if group.finished):
+        counts = sorted(run.history.skipped_updates for run in group.finished)
+        if counts[-1] == 0:
+            others.append(group.name)
+        else:
+            span = f"{counts[0]:,}" if counts[0] == counts[-1] else f"{counts[0]:,} to {counts[-1]:,}"
+            skipping.append(f"{group.name} skipped {span} of {max(run.step for run in group.finished):,}")
+    if skipping:
+        rest = f"; {listing(others)} skipped none" if others else ""
+        yield f"Skipped updates, whose tokens count but taught nothing: in a run, {listing(skipping)}{rest}."
+
+
+def _unequal_micro_batches(analysis: Analysis) -> Iterator[str]:
+    """Only runs whose method depends on the micro-batch have sizes to compare."""
+    for groups in group_by(analysis.groups, lambda group: group.context).values():
+        sizes = {group.name: sorted({size for run in group.finished for size in run.micro_batches}) for group in groups}
+        if len({size for own in sizes.values() for size in own}) > 1:
+            arms = [f"{name} ran at {' and '.join(map(str, own))}" for name, own in sizes.items() if own]
+            yield f"Unequal micro-batches, which change what these runs compute: {listing(arms)}."
+
+
+def _mixed_builds(analysis: Analysis) -> Iterator[str]:
+    """`lathe grid --frozen` finishes started runs with a plugin's earlier build, and the others with its new one."""
+    runs = [run for run in analysis.study.runs if run.result is not None]
+    for key in sorted({key for run in runs for key in run.settings if PLUGIN_SETTING.fullmatch(key)}):
+        builds = group_by(((run.settings[key], run.name) for run in runs if key in run.settings), lambda pair: pair[0])
+        if len(builds) > 1:
+            parts = "; ".join(f"{build} in {listing([name for _, name in pairs])}" for build, pairs in builds.items())
+            yield f"The results come from {len(builds)} builds of {key}: {parts}."
 
 
 def _edges(analysis: Analysis) -> Iterator[str]:

@@ -45,6 +45,7 @@ class Reading(NamedTuple):
 class History:
     readings: dict[str, list[Reading]] = field(default_factory=dict)
     numeric_keys: set[str] = field(default_factory=set)
+    skipped_updates: int = 0
     tensor_file: Path | None = None  # where it logged tensor statistics, which are too many to keep for every run
 
 
@@ -59,6 +60,7 @@ def read_history(path: Path, metric: str) -> History:
         if len(others) < len(line):
             _check_tensor_line(line, f"{path}:{number}")
             history.tensor_file = path
+        history.skipped_updates += bool(line.get("skipped"))  # logged whatever train.log_every says
         tokens, seconds, val_tokens = line.get("tokens"), line.get("seconds"), line.get("val_tokens")
         if not (is_number(tokens) and is_number(seconds) and (val_tokens is None or is_number(val_tokens))):
             raise BadInput(f'{path}:{number}: "tokens", "seconds" and any "val_tokens" must be numbers')

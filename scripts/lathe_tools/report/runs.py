@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from ..documents import read_document
+from ..documents import Document, read_document
 from ..errors import BadInput
 from .metrics import VALIDATION_LOSS, History, Reading, read_history
 
@@ -47,6 +47,7 @@ class Run:
     contacts: Path | None = None  # the maps of its `contacts` evaluator
     step: int = 0
     score_files: list[Path] = field(default_factory=list)  # of `lathe lm-eval`
+    micro_batches: frozenset[int] = frozenset()  # the sizes at which it has trained, if that changes its method
 
     @property
     def started(self) -> bool:
@@ -114,6 +115,8 @@ def read_run(directory: Path, name: str, metric: str, expected_identity: str | N
         step=document.optional("step", int) or 0,
         score_files=sorted(directory.glob("scores/*.json")),
     )
+    if _depends_on_micro_batch(document, run):
+        run.micro_batches = _micro_batches(document, run.step)
     if run.state is State.FINISHED and metric in run.history.readings:
         last = run.history.readings[metric][-1]
         if math.isfinite(last.value):
@@ -121,6 +124,25 @@ def read_run(directory: Path, name: str, metric: str, expected_identity: str | N
         else:
             run.state, run.reason = State.DIVERGED, f"its last {metric} is not finite"
     return run
+
+
+def _depends_on_micro_batch(document: Document, run: Run) -> bool:
+    recorded = document.optional("depends_on_micro_batch", bool)
+    if recorded is not None:
+        return recorded
+    # Release 1.0 did not record it.
+    return "router.type" in run.settings or any(run.number(key) for key in ("train.micro_batches", "train.batch_ramp"))
+
+
+def _micro_batches(document: Document, last_step: int) -> frozenset[int]:
+    """Of the launches that left a step behind, unlike one that ran out of memory at once."""
+    launches = document.children("launches") if document.optional("launches", list) else []
+    sizes, end = set(), last_step
+    for launch in reversed(launches):
+        if launch.field("step", int) < end:
+            sizes.add(launch.field("micro_batch", int))
+            end = launch.field("step", int)
+    return frozenset(sizes)
 
 
 def varying_keys(runs: list[Run]) -> list[str]:

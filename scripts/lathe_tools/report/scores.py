@@ -1,14 +1,15 @@
 """Reads what `lathe lm-eval` keeps in a run, and sets it beside the loss."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from ..documents import read_document
+from ..documents import Document, read_document
 from .analysis import Analysis
 from .grouping import group_by
-from .number_text import value_text
+from .number_text import listing, plural, value_text
 from .runs import Run, State
 from .tables import ABSENT, Cell, Table
 
@@ -33,19 +34,38 @@ class Score:
     chance: float
 
 
+def _documents(run: Run) -> list[Document]:
+    """Those of a finished run's last step."""
+    documents = map(read_document, run.score_files if run.state is State.FINISHED else [])
+    return [document for document in documents if document.field("step", int) == run.step]
+
+
 def read_scores(run: Run) -> list[Score]:
-    """Of a finished run's last step, without the parts of a group."""
+    """Without the parts of a group."""
     scores = []
-    for path in run.score_files if run.state is State.FINISHED else []:
-        document = read_document(path)
-        if document.field("step", int) != run.step:
-            continue
+    for document in _documents(run):
         for each in document.children("scores"):
             names = each.field("task", str), each.field("metric", str)
             measure = Measure(*names, document.field("variant", str), document.field("fingerprint", str))
             if each.optional("within", str) is None:
                 scores.append(Score(measure, *(each.number(key) for key in ("value", "standard_error", "chance"))))
     return scores
+
+
+def score_cautions(analysis: Analysis) -> Iterator[str]:
+    """What `lathe lm-eval` warned of when it made the scores."""
+    found = []
+    for run in (run for group in analysis.groups for run in group.runs):
+        for document in _documents(run):
+            tasks = {
+                each.field("task", str) for each in document.children("scores") if not each.optional("within", str)
+            }
+            warnings = document.text_list("warnings") if document.optional("warnings", list) else []
+            if cut := document.optional("contexts_cut", int):
+                warnings = [*warnings, f"{plural(cut, 'context')} had to be cut on the left to fit the model"]
+            found += [(listing(sorted(tasks)), warning.rstrip("."), run.name) for warning in warnings]
+    for (task, warning), entries in group_by(found, lambda entry: entry[:2]).items():
+        yield f"Scores of {task} for {listing(list(dict.fromkeys(name for _, _, name in entries)))}: {warning}."
 
 
 def scores_table(analysis: Analysis) -> Table:
