@@ -93,24 +93,30 @@ builtin(zbp SOURCES backward/zbp/branch.cpp backward/zbp/estimates.cpp backward/
         KERNELS backward/zbp/activation_kernels.cpp backward/zbp/attention_kernel.cpp backward/zbp/probe_kernels.cpp
         LIBRARIES dnnl)
 builtin(weight_probes SOURCES backward/weight_probes/schemes.cpp KERNELS backward/weight_probes/kernels.cpp)
-add_library(data_files STATIC data/files.cpp data/stage.cpp)
-set_target_properties(data_files PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+find_package(ZLIB REQUIRED)
+find_plain_library(bz2 bzlib.h)
+find_plain_library(lzma lzma.h)
+find_plain_library(zstd zstd.h)
+add_library(compression STATIC data/compression.cpp)
+target_link_libraries(compression PUBLIC lathe::sdk PRIVATE ZLIB::ZLIB bz2 lzma zstd)
+add_library(data_files STATIC data/content.cpp data/files.cpp data/hashing.cpp data/stage.cpp)
+set_source_files_properties(data/hashing.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_target_properties(compression data_files PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(data_files PUBLIC lathe::sdk xxhash)
-builtin(data SOURCES data/windows.cpp data/text.cpp data/tokens.cpp data/manifest.cpp
-        LIBRARIES data_files nlohmann_json::nlohmann_json)
+builtin(data SOURCES data/windows.cpp data/text.cpp data/tokens.cpp data/manifest.cpp data/npy.cpp data/token_layout.cpp
+        LIBRARIES compression data_files nlohmann_json::nlohmann_json)
 set(megatron_sources blend.cpp cache.cpp claim.cpp indexed.cpp megatron.cpp order.cpp split.cpp table.cpp tokenizer.cpp)
 list(TRANSFORM megatron_sources PREPEND data/megatron/)
 builtin(megatron SOURCES ${megatron_sources} LIBRARIES data_files nlohmann_json::nlohmann_json)
 set_source_files_properties(data/megatron/blend.cpp data/megatron/order.cpp PROPERTIES COMPILE_OPTIONS -O3)
-find_package(ZLIB REQUIRED)
 # What needs no host, so that tests can call it.
-add_library(proteins STATIC data/msa/fasta.cpp data/msa/gzip.cpp data/msa/parse.cpp data/msa/rows.cpp
+add_library(proteins STATIC data/msa/fasta.cpp data/msa/parse.cpp data/msa/rows.cpp
             data/msa/sample.cpp data/msa/stockholm.cpp evaluators/contacts/maps.cpp evaluators/contacts/precision.cpp
             evaluators/contacts/regression.cpp evaluators/contacts/structure.cpp)
 set_target_properties(proteins PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_include_directories(proteins INTERFACE .)
 target_compile_options(proteins PRIVATE -O3)
-target_link_libraries(proteins PUBLIC lathe::sdk PRIVATE ZLIB::ZLIB)
+target_link_libraries(proteins PUBLIC lathe::sdk PRIVATE compression)
 builtin(msa SOURCES data/megatron/indexed.cpp data/megatron/split.cpp data/msa/corpus.cpp
         data/msa/find.cpp data/msa/items.cpp data/msa/msa.cpp data/msa/pack.cpp evaluators/contacts/contacts.cpp
         evaluators/contacts/map_file.cpp evaluators/contacts/protein.cpp

@@ -3,12 +3,25 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstring>
 #include <filesystem>
+#include <thread>
 
 namespace lathe {
+namespace {
+
+constexpr int64_t nanoseconds = 1'000'000'000;
+
+Stamp stamp_from(const struct stat& status) {
+    const auto time = [](const timespec& when) { return when.tv_sec * nanoseconds + when.tv_nsec; };
+    return {static_cast<int64_t>(status.st_ino), status.st_size, time(status.st_mtim), time(status.st_ctim),
+            std::chrono::steady_clock::now()};
+}
+
+}  // namespace
 
 Strings expand_patterns(const Options& options, const char* key, const Strings& patterns) {
     if (patterns.empty()) options.reject(key, "names no file");
@@ -37,6 +50,18 @@ Strings expand_files(const Options& options, const char* key, const Strings& pat
     return files;
 }
 
+std::optional<std::string> SeenFiles::add(const std::string& path) {
+    struct stat status {};
+    if (stat(path.c_str(), &status) != 0) throw BadInput(text("cannot read ", path, ": ", std::strerror(errno)));
+    const auto [entry, is_new] = names_.emplace(std::pair(status.st_dev, status.st_ino), path);
+    return is_new ? std::nullopt : std::optional(entry->second);
+}
+
+void SeenFiles::add_once(const Options& options, const char* key, const std::string& path) {
+    if (const auto earlier = add(path))
+        options.reject(key, text("names ", path, " twice", *earlier == path ? "" : ", the first time as " + *earlier));
+}
+
 Strings with_tokenizer_config(const std::string& tokenizer) {
     Strings files{tokenizer};
     for (const char* name :
@@ -47,9 +72,23 @@ Strings with_tokenizer_config(const std::string& tokenizer) {
     return files;
 }
 
-MappedFile::MappedFile(const std::string& path, Access access) {
+std::optional<Stamp> Stamp::of(const std::string& path) {
+    struct stat status {};
+    return stat(path.c_str(), &status) == 0 ? std::optional(stamp_from(status)) : std::nullopt;
+}
+
+// It counts from when the stamp was taken, since a file server's clock may differ from ours.
+void Stamp::wait_out_tick() const {
+    using namespace std::chrono_literals;
+    // Linux ticks at least every 10 ms. Some file systems count whole seconds, and FAT counts two.
+    std::this_thread::sleep_until(taken + (ctime % nanoseconds == 0 ? 2000ms : 20ms));
+}
+
+MappedFile::MappedFile(const std::string& file_path, Access access) : path(file_path) {
     const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-    size = file < 0 ? -1 : lseek(file, 0, SEEK_END);
+    struct stat status {};
+    size = file >= 0 && fstat(file, &status) == 0 ? status.st_size : -1;
+    stamp = stamp_from(status);
     void* start = size > 0 ? mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0) : MAP_FAILED;
     const int cause = errno;
     if (file >= 0) close(file);

@@ -8,6 +8,8 @@
 
 #include <array>
 
+#include "files.hpp"
+
 namespace lathe {
 namespace {
 
@@ -21,12 +23,18 @@ fs::path below(const fs::path& root, const std::string& path) {
     return root / fs::absolute(path).lexically_normal().relative_path();
 }
 
-// It changes whenever one of the files does.
+Stamp stamp_of(const std::string& file) {
+    const std::optional<Stamp> stamp = Stamp::of(file);
+    if (!stamp) throw std::system_error(errno, std::generic_category(), file);
+    return *stamp;
+}
+
+// It changes whenever one of the files does, also where a tool has restored the modification time.
 std::string name_of(const Strings& files) {
     uint64_t hash = 0;
     for (const std::string& file : files) {
-        const std::string line =
-            text(below({}, file), fs::file_size(file), ' ', fs::last_write_time(file).time_since_epoch().count());
+        const Stamp stamp = stamp_of(file);
+        const std::string line = text(below({}, file), join(Ints{stamp.size, stamp.mtime, stamp.ctime}));
         hash = XXH3_64bits_withSeed(line.data(), line.size(), hash);
     }
     return text(std::hex, hash);
@@ -101,6 +109,9 @@ void Stage::copy(const Strings& files) const {
 
     print(text("staging  ", bytes, " bytes in ", root_.string()));
     try {
+        std::vector<Stamp> stamps;
+        std::ranges::transform(files, std::back_inserter(stamps), stamp_of);
+        for (const Stamp& stamp : stamps) stamp.wait_out_tick();
         for (const std::string& file : files) {
             fs::create_directories(below(partial, file).parent_path());
             fs::copy_file(file, below(partial, file), fs::copy_options::skip_existing);

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "compression.hpp"
 #include "files.hpp"
 #include "stage.hpp"
 #include "windows.hpp"
@@ -16,6 +17,11 @@ std::string read_text(const Options& options, const std::string& path) {
     std::ifstream file(path, std::ios::binary);
     if (!file) options.reject("files", "cannot read " + path);
     std::string bytes(std::istreambuf_iterator<char>(file), {});
+    try {
+        if (!compression_of(bytes).empty()) bytes = decompress(bytes);
+    } catch (const BadInput& error) {
+        options.reject("files", text(path, ": ", error.what()));
+    }
     if (const size_t zero = bytes.find('\0'); zero != std::string::npos) {
         options.reject("files", text(path, " has a zero byte at offset ", zero, "; save it as UTF-8 text"));
     }
@@ -30,10 +36,8 @@ std::string read_text(const Options& options, const std::string& path) {
     return bytes;
 }
 
-void require_room(const Options& options, const Strings& paths) {
+void require_room(const Options& options, uintmax_t bytes) {
     constexpr uintmax_t most_bytes = uintmax_t{4} << 30U;
-    uintmax_t bytes = 0;
-    for (const std::string& path : paths) bytes += std::filesystem::file_size(path);
     if (bytes > most_bytes)
         options.reject("files", text("they have ", bytes,
                                      " bytes, and text is held in memory up to 4 GiB; `lathe prepare` takes any size"));
@@ -52,12 +56,20 @@ public:
         uint64_t fingerprint = 0;
         if (!request.get<bool>("synthetic")) {
             const Strings paths = expand_files(options_, "files", patterns_);
-            require_room(options_, paths);
+            SeenFiles seen;
+            uintmax_t stored_bytes = 0;
+            for (const std::string& path : paths) {
+                seen.add_once(options_, "files", path);
+                stored_bytes += std::filesystem::file_size(path);
+            }
+            require_room(options_, stored_bytes);
             stage_.fill(request, paths);
             for (const std::string& path : paths) {
                 const auto bytes = std::make_shared<const std::string>(read_text(options_, stage_(path)));
                 fingerprint = XXH3_64bits_withSeed(bytes->data(), bytes->size(), fingerprint);
-                stream.append({path, {bytes, std::as_bytes(std::span(*bytes)).data()}, std::ssize(*bytes), 1, 0});
+                stream.append(
+                    {path, {bytes, std::as_bytes(std::span(*bytes)).data()}, {{1}, 0, std::ssize(*bytes)}, nullptr});
+                require_room(options_, stream.size());  // compressed files have grown
             }
         }
         return windows_.open(request, std::move(stream), 256)

@@ -2,28 +2,34 @@
 
 #include <xxhash.h>
 
-#include <cstring>
-
 #include "shuffle.hpp"
 
 namespace lathe {
 
 void Stream::append(Shard shard) {
-    ends_.push_back(size() + shard.count);
+    ends_.push_back(size() + shard.layout.count);
     shards_.push_back(std::move(shard));
 }
 
-void Stream::read(int64_t first, std::span<int32_t> ids, int64_t vocab) const {
-    size_t index = std::upper_bound(ends_.begin(), ends_.end(), first) - ends_.begin();
+void Shard::read(int64_t first, std::span<int32_t> ids, int64_t vocab) const {
+    int64_t byte = layout.header_bytes + first * layout.type.width;
     for (int32_t& id : ids) {
-        while (first >= ends_[index]) ++index;
-        const Shard& shard = shards_[index];
-        const int64_t byte = (first++ - (ends_[index] - shard.count)) * shard.width;
-        uint32_t stored = 0;
-        std::memcpy(&stored, shard.ids.get() + byte, shard.width);
-        require(stored < vocab, shard.path, ": the id ", stored, " at byte ", shard.header_bytes + byte,
+        const int64_t stored = layout.type.read(bytes.get() + byte);
+        require(stored >= 0 && stored < vocab, path, ": the id ", stored, " at byte ", byte,
                 " is outside the vocabulary of ", vocab);
         id = static_cast<int32_t>(stored);
+        byte += layout.type.width;
+    }
+}
+
+void Stream::read(int64_t first, std::span<int32_t> ids, int64_t vocab) const {
+    for (size_t index = std::ranges::upper_bound(ends_, first) - ends_.begin(); !ids.empty(); ++index) {
+        const Shard& shard = shards_[index];
+        const int64_t count = std::min(std::ssize(ids), ends_[index] - first);
+        const auto copy = [&] { shard.read(first - (ends_[index] - shard.layout.count), ids.first(count), vocab); };
+        shard.content ? shard.content->watch(copy) : copy();
+        first += count;
+        ids = ids.subspan(count);
     }
 }
 

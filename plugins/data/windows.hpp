@@ -1,6 +1,8 @@
 // Next-token samples from a stream of ids: what the `text` and `tokens` sources share.
 #pragma once
 
+#include "content.hpp"
+#include "ids.hpp"
 #include "rows.hpp"
 
 namespace lathe {
@@ -8,10 +10,12 @@ namespace lathe {
 // A stretch of ids in memory, and the file that an error should name.
 struct Shard {
     std::string path;
-    std::shared_ptr<const std::byte> ids;
-    int64_t count;
-    int width;             // bytes for each id
-    int64_t header_bytes;  // before the first id in the file
+    std::shared_ptr<const std::byte> bytes;  // of the whole file
+    IdLayout layout;
+    std::shared_ptr<Content> content;  // null where the bytes are a copy, which cannot change
+
+    // Throws, naming the file and the offset, at an id outside `vocab`.
+    void read(int64_t first, std::span<int32_t> ids, int64_t vocab) const;
 };
 
 // Shards, joined in order.
@@ -19,7 +23,7 @@ class Stream {
 public:
     void append(Shard shard);
     int64_t size() const { return ends_.empty() ? 0 : ends_.back(); }
-    // Throws, naming the file and offset, at an id of `vocab` or more.
+    // Throws, naming the file, at an id outside `vocab` and where the file has changed.
     void read(int64_t first, std::span<int32_t> ids, int64_t vocab) const;
 
 private:

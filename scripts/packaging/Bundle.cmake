@@ -26,7 +26,8 @@ foreach(plugin IN LISTS plugins)
 endforeach()
 
 # The licences of what is carried or compiled in.
-foreach(package cli11 fmt libboost-headers libgcc libstdcxx nlohmann_json onednn spdlog tomlplusplus xxhash zlib)
+foreach(package bzip2 cli11 fmt libboost-headers libgcc liblzma libstdcxx nlohmann_json onednn spdlog tomlplusplus xxhash
+        zlib zstd)
   file(GLOB record "${ENVIRONMENT}/conda-meta/${package}-[0-9]*.json")
   file(READ "${record}" described)
   string(JSON source GET "${described}" link source)

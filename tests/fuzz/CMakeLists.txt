@@ -14,14 +14,16 @@ add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,und
 add_link_options(-fsanitize=fuzzer,address,undefined)
 
 set(parsers host/config/parse.cpp host/config/setting.cpp host/store/files.cpp host/store/safetensors.cpp
-            plugins/data/files.cpp plugins/data/manifest.cpp plugins/data/megatron/indexed.cpp plugins/data/stage.cpp
-            plugins/data/windows.cpp)
-foreach(file fasta gzip items pack parse rows stockholm)
+            plugins/data/megatron/indexed.cpp)
+foreach(file compression content files hashing manifest npy stage token_layout windows)
+  list(APPEND parsers plugins/data/${file}.cpp)
+endforeach()
+foreach(file fasta items pack parse rows stockholm)
   list(APPEND parsers plugins/data/msa/${file}.cpp)
 endforeach()
 list(TRANSFORM parsers PREPEND ${root}/)
 add_library(parsers STATIC ${parsers} harness.cpp)
-target_link_libraries(parsers PUBLIC fmt::fmt tomlplusplus::tomlplusplus xxhash ZLIB::ZLIB)
+target_link_libraries(parsers PUBLIC fmt::fmt tomlplusplus::tomlplusplus xxhash ZLIB::ZLIB bz2 lzma zstd)
 # The sanitizer cannot see a read just past a mapped file.
 set_source_files_properties(${root}/plugins/data/files.cpp PROPERTIES COMPILE_DEFINITIONS
                             "mmap=map_to_heap;munmap=unmap_from_heap;madvise=advise_nothing")

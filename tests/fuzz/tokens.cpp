@@ -35,7 +35,7 @@ void try_input(std::string_view input) {
     settings = {{"files", Strings{store("tokens.bin", input.substr(1))}},
                 {"length", length},
                 {"split", Floats{1, static_cast<double>(choice % 2)}},
-                {"bits", Ints{0, 16, 32}.at(choice / 2 % 3)},
+                {"bits", Ints{0, 16, 32, 8, 64}.at(choice / 2 % 3 + (choice >= 128 ? 2 : 0))},
                 {"vocab", Ints{0, 256, 65536, INT32_MAX}.at(choice / 6 % 4)}};
 
     const LathePlugin& plugin = *lathe_library(&small_host)->plugins[0];

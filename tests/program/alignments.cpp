@@ -298,4 +298,23 @@ TEST_CASE_FIXTURE(Alignments, "a pack with any byte changed or cut off is refuse
     CHECK_CONTAINS(refusal_with(std::string(whole).replace(16, 1, 1, '\0')), "unfinished");
 }
 
+TEST_CASE_FIXTURE(Alignments, "the content hash covers every row, and is the same for text, items and their packs") {
+    const auto hash = [&](const Strings& files) { return source(files).facts.get<std::string>("content_hash"); };
+    write("one.fa", as_fasta({"ACD", "EFG"}));
+    write("two.fa", as_fasta({"HI", "KL", "MN"}));
+    write_set("m", {as_item("ACD|EFG"), as_item("HI|KLMN")});
+    succeed("prepare msa.toml --out m.pack --set data.files=m");
+    const std::string expected = hash({"one.fa", "two.fa"});
+    CHECK(hash({"m"}) == expected);
+    CHECK(hash({"m.pack"}) == expected);
+
+    MsaSource items = source({"m"});
+    write_set("m", {as_item("ACD|EFG"), as_item("HI|KLMW")});
+    succeed("prepare msa.toml --out edited.pack --set data.files=m");
+    CHECK(source({"m"}).facts.get<std::string>("fingerprint") == items.facts.get<std::string>("fingerprint"));
+    CHECK(hash({"m"}) != expected);
+    CHECK(hash({"edited.pack"}) == hash({"m"}));
+    CHECK_THROWS_WITH_AS(items.read(0, 1), doctest::Contains("m.bin has changed while it was being read"), Error);
+}
+
 TEST_SUITE_END();

@@ -81,7 +81,9 @@ TEST_CASE_FIXTURE(Staging, "a copy that has lost a file, or whose data has chang
     CHECK(!contains(succeed("dump 1 --list").out, "staging"));
     CHECK_CONTAINS(succeed("run tokens.toml --out 2" + staged).out, "staging");
     CHECK((weights("2") == weights("1")));
+    const auto modified = fs::last_write_time(directory / "a/ids.bin");
     write("a/ids.bin", read("b/ids.bin"));
+    fs::last_write_time(directory / "a/ids.bin", modified);  // as `cp -p` and rsync leave it
     CHECK_CONTAINS(succeed("run tokens.toml --out 3" + staged).out, "staging");
     CHECK((weights("3") != weights("1")));
 }

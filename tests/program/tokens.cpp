@@ -21,6 +21,9 @@ TEST_CASE_FIXTURE(Scratch, "a prepared folder offers its tokenizer to be kept") 
     CHECK(kept().empty());
     write("tokenizer.json", "{}");
     CHECK(kept() == Strings{directory / "tokenizer.json"});
+    for (const char* name : {"chat_template.jinja", "tokenizer_config.json", "config.json"}) write(name, "{}");
+    CHECK(kept() == Strings{directory / "tokenizer.json", directory / "tokenizer_config.json",
+                            directory / "chat_template.jinja"});
 }
 
 TEST_SUITE_END();

@@ -34,7 +34,8 @@ inline Sequences counting(int64_t sequences, int64_t first = 0) {
 class Source {
 public:
     // By default the run takes one sample, with seed 1234.
-    Source(const std::string& options, const Record& request) : plugin_(configure("data", "megatron", options)) {
+    Source(const std::string& options, const Record& request, const char* type = "megatron")
+        : plugin_(configure("data", type, options)) {
         Record all{{"seed", 1234}, {"vocab", 3000}, {"synthetic", false}, {"batch", 1}, {"steps", 1}, {"tokens", 0}};
         plugin_.call(&LatheData::open, *Lent(all.merge(request)), facts.sink());
     }

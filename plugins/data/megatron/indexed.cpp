@@ -3,15 +3,17 @@
 #include <xxhash.h>
 
 #include <array>
+#include <bit>
 
+#include "../hashing.hpp"
 #include "sampling.hpp"
 
 namespace lathe::megatron {
 
 using namespace std::string_view_literals;
 
-IndexedSet::IndexedSet(std::string prefix, int64_t vocab)
-    : prefix_(std::move(prefix)), vocab_(vocab), index_(prefix_ + ".idx"), ids_(prefix_ + ".bin") {
+IndexedSet::IndexedSet(std::string prefix, int64_t vocab, MappedFile::Access access)
+    : prefix_(std::move(prefix)), vocab_(vocab), index_(prefix_ + ".idx", access), ids_(prefix_ + ".bin", access) {
     read_header();
     const int64_t last = sequences_ - 1;
     if (offset(0) != 0) refuse("is damaged: its first sequence starts at byte ", offset(0));
@@ -20,6 +22,28 @@ IndexedSet::IndexedSet(std::string prefix, int64_t vocab)
                " ids of ", 8 * width_, " bits from byte ", offset(last), ". One of the two is truncated or damaged");
     }
     read_samples();
+    index_content_ = describe_index();
+    ids_content_ = content_of_ids(ids_, {{static_cast<int>(width_), is_signed_}, 0, ids_.size / width_});
+}
+
+// The document marks decide no sample, so they are left out.
+std::shared_ptr<Content> IndexedSet::describe_index() const {
+    const auto hasher = [path = index_.path, count = sequences_,
+                         shift = std::countr_zero(static_cast<uint64_t>(width_))](const OnProgress& on_progress) {
+        std::vector<uint64_t> offsets;
+        // In ids instead of bytes, so that their stored type does not matter.
+        const auto hash_offsets = [&](std::span<const std::byte> bytes) {
+            offsets.resize(bytes.size() / sizeof offsets[0]);
+            std::memcpy(offsets.data(), bytes.data(), bytes.size());
+            for (uint64_t& offset : offsets) offset = std::rotr(offset, shift);
+            return XXH3_64bits(offsets.data(), bytes.size());
+        };
+        const std::array hashes{
+            hash_ids(path, {{4, true}, header_bytes, count}, on_progress),
+            hash_blocks(path, {{8, true}, header_bytes + 4 * count, count}, on_progress, hash_offsets)};
+        return XXH3_64bits(hashes.data(), sizeof hashes);
+    };
+    return std::make_shared<Content>(std::vector{index_}, "Megatron index", hasher);
 }
 
 void IndexedSet::read_header() {
@@ -112,11 +136,9 @@ int64_t IndexedSet::read(int64_t sequence, int64_t skip, std::span<int32_t> ids)
 }
 
 void IndexedSet::read_ids(int64_t byte, std::span<int32_t> ids) const {
-    const auto unused_bits = static_cast<uint64_t>(64 - 8 * width_);
+    const IdType type{static_cast<int>(width_), is_signed_};
     for (int32_t& id : ids) {
-        int64_t stored = 0;
-        std::memcpy(&stored, ids_.bytes.get() + byte, width_);
-        if (is_signed_) stored = stored << unused_bits >> unused_bits;
+        const int64_t stored = type.read(ids_.bytes.get() + byte);
         require(stored >= 0 && stored < vocab_, prefix_, ".bin: the id ", stored, " at byte ", byte,
                 " is outside the vocabulary of ", vocab_);
         id = static_cast<int32_t>(stored);

@@ -4,7 +4,8 @@
 #include <cstring>
 #include <span>
 
-#include "../files.hpp"
+#include "../content.hpp"
+#include "../ids.hpp"
 
 namespace lathe::megatron {
 
@@ -18,12 +19,17 @@ struct Range {
 class IndexedSet {
 public:
     // Every member throws BadInput, with the file and the cause, at damage or at an id outside `vocab`.
-    IndexedSet(std::string prefix, int64_t vocab);
+    IndexedSet(std::string prefix, int64_t vocab, MappedFile::Access access = MappedFile::Access::scattered);
 
     const std::string& prefix() const { return prefix_; }
     int64_t sequences() const { return sequences_; }
+    int64_t id_bytes() const { return width_; }
     // Of the sizes and sampled content of both files.
     uint64_t fingerprint() const { return fingerprint_; }
+    // All of the sequences' lengths and offsets, and all of their ids. Neither has been hashed yet.
+    const std::shared_ptr<Content>& index_content() const { return index_content_; }
+    const std::shared_ptr<Content>& ids_content() const { return ids_content_; }
+    std::vector<MappedFile> files() const { return {index_, ids_}; }
 
     // Checks all of the range, in the file's order, and appends its sequences' lengths.
     void read_lengths(const Range& range, std::vector<int32_t>& lengths) const;
@@ -47,6 +53,7 @@ private:
 
     void read_header();
     void read_samples();
+    std::shared_ptr<Content> describe_index() const;
     void check_sequence(int64_t sequence) const;
     void check_document(int64_t number) const;
     void read_ids(int64_t byte, std::span<int32_t> ids) const;
@@ -63,6 +70,7 @@ private:
     int64_t sequences_ = 0;
     int64_t document_marks_ = 0;
     uint64_t fingerprint_ = 0;
+    std::shared_ptr<Content> index_content_, ids_content_;
 };
 
 }  // namespace lathe::megatron

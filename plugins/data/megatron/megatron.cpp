@@ -1,6 +1,5 @@
 // The `megatron` source: .bin and .idx pairs as Megatron-LM's preprocessing writes them, in Megatron's order.
 #include <cmath>
-#include <set>
 
 #include "../rows.hpp"
 #include "../stage.hpp"
@@ -21,13 +20,13 @@ Strings find_prefixes(const Options& options, Strings patterns) {
         if (!pattern.ends_with(".bin") && !pattern.ends_with(".idx")) pattern += ".idx";
     }
     Strings prefixes = expand_files(options, "files", patterns);
-    std::set<fs::path> seen;
+    SeenFiles seen;
     for (std::string& prefix : prefixes) {
         prefix.resize(prefix.rfind('.'));
         for (const std::string& file : {prefix + ".idx", prefix + ".bin"}) {
             if (!fs::is_regular_file(file)) options.reject("files", "there is no " + file);
         }
-        if (!seen.insert(fs::canonical(prefix + ".bin")).second) options.reject("files", "names " + prefix + " twice");
+        seen.add_once(options, "files", prefix + ".bin");
     }
     return prefixes;
 }
@@ -72,6 +71,9 @@ public:
         const auto evaluated = request.get("evaluates", std::string("validation"));
         plan_orders(samples_of_run(request), evaluated == "training" ? 0 : evaluated == "test" ? 2 : 1);
         facts.set("evaluates", evaluated);
+        std::vector<std::shared_ptr<Content>> contents;
+        for (const IndexedSet& set : sets_) contents.insert(contents.end(), {set.index_content(), set.ids_content()});
+        facts.set("content_hash", content_hash_of(contents));
         if (!request.get("survey", false)) {
             training_->load(cache_);
             if (validation_) validation_->load(cache_);

@@ -93,14 +93,16 @@ std::string Order::inputs() const {
 }
 
 void Order::load(const Cache& cache, const std::string& split) {
-    table_ = cache.get({text("the ", split, " order of ", set_->prefix()), inputs(), 2 * samples() + places(),
+    // The set's fingerprint only samples the index, and the table follows from every length in it.
+    const std::string key = text(inputs(), "; index ", set_->index_content()->hash());
+    table_ = cache.get({text("the ", split, " order of ", set_->prefix()), key, 2 * samples() + places(),
                         [this](TableWriter& writer) { build(writer); }});
 }
 
 void Order::build(TableWriter& writer) const {
     // A copy, since the writing would push the mapped ones out of memory while they are read at random.
     auto lengths = with_room_for<int32_t>(range_.sequences);
-    set_->read_lengths(range_, lengths);
+    set_->index_content()->watch([&] { set_->read_lengths(range_, lengths); });
     std::mt19937 random(seed_);
     auto sequences = with_room_for<uint32_t>(places());
     for (int64_t epoch = 0; epoch < epochs_; ++epoch) {
@@ -124,9 +126,12 @@ void Order::build(TableWriter& writer) const {
 }
 
 void Order::read(int64_t sample, std::span<int32_t> ids) const {
-    int64_t word = 2 * samples() + table_.at(2 * sample);
-    for (int64_t skip = table_.at(2 * sample + 1); !ids.empty(); skip = 0)
-        ids = ids.subspan(set_->read(range_.first + table_.at(word++), skip, ids));
+    const auto copy = [&] {
+        int64_t word = 2 * samples() + table_.at(2 * sample);
+        for (int64_t skip = table_.at(2 * sample + 1); !ids.empty(); skip = 0)
+            ids = ids.subspan(set_->read(range_.first + table_.at(word++), skip, ids));
+    };
+    set_->index_content()->watch([&] { set_->ids_content()->watch(copy); });
 }
 
 }  // namespace lathe::megatron

@@ -18,7 +18,7 @@ public:
     // Neighbours share an id.
     int64_t samples_in(int64_t epochs) const { return (epochs * range_.tokens - 1) / length_; }
     int64_t epochs() const { return epochs_; }
-    // All that decides the samples. The count that was wanted does so only through the epochs.
+    // What decides the samples, with the set's fingerprint. The count that was wanted does so only through the epochs.
     std::string inputs() const;
 
     void load(const Cache& cache, const std::string& split);

@@ -92,6 +92,7 @@ void Corpus::open(const Record& request) {
     std::ranges::transform(files, files.begin(), stage_);
 
     shards_.clear();
+    contents_.clear();
     ends_.clear();
     int64_t held_bytes = 0;
     fingerprint_ = scan(files, [&](std::shared_ptr<const Shard> shard) {
@@ -101,8 +102,21 @@ void Corpus::open(const Record& request) {
                 warn("over 1 GiB of alignments is being read into memory; `lathe prepare` packs them once instead");
         }
         ends_.push_back(count() + shard->count());
+        contents_.push_back(shard->content());
         shards_.push_back(std::move(shard));
     });
+    std::vector mapped = contents_;
+    std::erase(mapped, nullptr);
+    Content::hash_all(std::move(mapped));
+}
+
+uint64_t Corpus::content_hash() const {
+    Fingerprint all;
+    for (size_t i = 0; i < shards_.size(); ++i) {
+        const Fingerprint own = shards_[i]->fingerprint();
+        all.add(contents_[i] ? Fingerprint{contents_[i]->hash(), own.power} : own);
+    }
+    return all.value;
 }
 
 std::string Corpus::pack(const std::string& path) const {
@@ -121,7 +135,10 @@ std::string Corpus::pack(const std::string& path) const {
 
 Alignment Corpus::read(int64_t index) const {
     const size_t place = std::ranges::upper_bound(ends_, index) - ends_.begin();
-    return shards_[place]->read(index - (ends_[place] - shards_[place]->count()));
+    Alignment alignment;
+    const auto copy = [&] { alignment = shards_[place]->read(index - (ends_[place] - shards_[place]->count())); };
+    contents_[place] ? contents_[place]->watch(copy) : copy();
+    return alignment;
 }
 
 }  // namespace lathe::msa

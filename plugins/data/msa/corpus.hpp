@@ -21,6 +21,8 @@ public:
 
     int64_t count() const { return ends_.empty() ? 0 : ends_.back(); }
     uint64_t fingerprint() const { return fingerprint_.value; }
+    // The fingerprint covers only the queries and sizes of Megatron items. This covers all letters of all files.
+    uint64_t content_hash() const;
     Alignment read(int64_t index) const;
 
 private:
@@ -33,6 +35,7 @@ private:
     Stage stage_;
     Options options_;
     std::vector<std::shared_ptr<const Shard>> shards_;
+    std::vector<std::shared_ptr<Content>> contents_;  // of each shard; null for one that is held in memory
     Ints ends_;
     Fingerprint fingerprint_;
 };

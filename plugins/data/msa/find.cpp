@@ -1,7 +1,6 @@
 #include "find.hpp"
 
 #include <filesystem>
-#include <set>
 
 #include "../files.hpp"
 #include "parse.hpp"
@@ -42,16 +41,14 @@ Strings find_alignment_files(const Options& options, const char* key, Strings pa
         if (!fs::exists(pattern) && fs::exists(pattern + ".idx")) pattern += ".idx";
     }
     Strings files;
-    std::set<std::string> named, pairs;
+    SeenFiles named, pairs;
     for (const std::string& match : expand_patterns(options, key, patterns)) {
         for (std::string file : fs::is_directory(match) ? files_below(options, key, match) : Strings{match}) {
             if (!fs::is_regular_file(file)) options.reject(key, file + " is not a file");
-            // It could end up in training and in validation.
-            if (!named.insert(fs::path(file).lexically_normal()).second)
-                options.reject(key, "names " + file + " twice");
+            named.add_once(options, key, file);
             if (file.ends_with(".bin") || file.ends_with(".idx")) {
+                if (pairs.add(file.replace(file.size() - 3, 3, "bin"))) continue;  // a folder gives both of a pair
                 file.replace(file.size() - 3, 3, "idx");
-                if (!pairs.insert(file).second) continue;
             }
             files.push_back(std::move(file));
         }

@@ -9,7 +9,8 @@ constexpr int32_t first_letter = 4, separator = 31;
 
 }  // namespace
 
-MegatronItems::MegatronItems(const std::string& prefix, const Refuse& refuse) : set_(prefix, std::ssize(letters)) {
+MegatronItems::MegatronItems(const std::string& prefix, const Refuse& refuse, MappedFile::Access access)
+    : set_(prefix, std::ssize(letters), access) {
     for (int64_t item = 0; item < set_.sequences(); ++item) {
         const std::vector<int32_t> query = read_query(item);
         const int64_t size = size_of(item), columns = std::ssize(query);
@@ -22,6 +23,24 @@ MegatronItems::MegatronItems(const std::string& prefix, const Refuse& refuse) : 
             fingerprint_.add(XXH3_64bits_withSeed(query.data(), query.size() * sizeof query[0], size));
         }
     }
+}
+
+std::shared_ptr<Content> MegatronItems::content() const {
+    const auto hasher = [prefix = set_.prefix()](const OnProgress& on_progress) {
+        const MegatronItems items(
+            prefix, [](const std::string& /*said_at_the_opening*/) {}, MappedFile::Access::in_order);
+        Fingerprint all;
+        for (int64_t index = 0; index < items.count(); ++index) {
+            try {
+                all.add(hash_of(items.read(index)));
+            } catch (const BadInput&) {
+                all.add(0);  // it ends only a run that reads it
+            }
+            on_progress(items.size_of(items.items_[index].number) * items.set_.id_bytes());
+        }
+        return all.value;
+    };
+    return std::make_shared<Content>(set_.files(), "alignments", hasher);
 }
 
 // The whole item, if it has no separator.

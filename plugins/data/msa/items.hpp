@@ -10,10 +10,12 @@ namespace lathe::msa {
 class MegatronItems : public Shard {
 public:
     // Reads each item's query, and leaves out the items for which `refuse` returns.
-    MegatronItems(const std::string& prefix, const Refuse& refuse);
+    MegatronItems(const std::string& prefix, const Refuse& refuse,
+                  MappedFile::Access access = MappedFile::Access::scattered);
 
     int64_t count() const override { return std::ssize(items_); }
     Fingerprint fingerprint() const override { return fingerprint_; }
+    std::shared_ptr<Content> content() const override;
     Alignment read(int64_t index) const override;
 
 private:

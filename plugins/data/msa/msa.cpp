@@ -59,6 +59,7 @@ public:
         return facts.merge({{"training_samples", training_},
                             {"validation_samples", validation_},
                             {"validation_set", validation_hash()},
+                            {"content_hash", text(std::hex, corpus_.content_hash())},
                             {"fingerprint", text(std::hex, corpus_.fingerprint())}});
     }
 

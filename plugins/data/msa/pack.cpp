@@ -39,6 +39,18 @@ PackEntry Pack::entry(int64_t index) const {
     return found;
 }
 
+// The header's fingerprint will not do: for a pack of Megatron items, it covers only their queries. The letters need
+// no reading, since each alignment is held to its checksum before it is used.
+std::shared_ptr<Content> Pack::content() const {
+    return std::make_shared<Content>(std::vector{file_}, "pack", [path = path_](const OnProgress& on_progress) {
+        const Pack pack(path, MappedFile(path, MappedFile::Access::in_order));
+        Fingerprint all;
+        for (int64_t index = 0; index < pack.count(); ++index) all.add(pack.entry(index).checksum);
+        on_progress(pack.file_.size);
+        return all.value;
+    });
+}
+
 Alignment Pack::read(int64_t index) const {
     const uint64_t start = index == 0 ? sizeof header_ : entry(index - 1).end;
     const auto [end, columns, checksum] = entry(index);

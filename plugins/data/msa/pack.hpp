@@ -34,6 +34,7 @@ public:
 
     int64_t count() const override { return static_cast<int64_t>(header_.count); }
     Fingerprint fingerprint() const override { return header_.fingerprint; }
+    std::shared_ptr<Content> content() const override;
     Alignment read(int64_t index) const override;
 
 private:

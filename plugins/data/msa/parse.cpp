@@ -1,10 +1,11 @@
 #include "parse.hpp"
 
+#include <algorithm>
 #include <filesystem>
 #include <lathe/error.hpp>
 #include <optional>
 
-#include "gzip.hpp"
+#include "../compression.hpp"
 #include "rows.hpp"
 
 namespace lathe::msa {
@@ -20,8 +21,8 @@ public:
     }
 
     void read_file(std::string_view bytes) {
-        if (!is_gzip(bytes)) return read_text(bytes);
-        if (const auto plain = attempt([&] { return gunzip(bytes); })) read_text(*plain);
+        if (compression_of(bytes).empty()) return read_text(bytes);
+        if (const auto plain = attempt([&] { return decompress(bytes); })) read_text(*plain);
     }
 
 private:
@@ -87,7 +88,8 @@ void parse_alignments(std::string_view bytes, const std::string& name, Format fo
 
 FileName split_name(const std::string& path) {
     std::filesystem::path name = std::filesystem::path(path).filename();
-    if (lower_case(name.extension().native()) == ".gz") name = name.stem();
+    constexpr std::array compressed{".gz", ".zst", ".zstd", ".xz", ".bz2"};
+    if (std::ranges::count(compressed, lower_case(name.extension().native())) > 0) name = name.stem();
     return {name.stem(), lower_case(name.extension().native())};
 }
 

@@ -19,13 +19,13 @@ struct Parsed {
 // Takes a message that names the file, the place and the cause. If it returns, reading goes on at the next alignment.
 using Refuse = std::function<void(const std::string&)>;
 
-// Gives each alignment to `take`, in order. The bytes may be gzipped. `name` is for messages, and for its extension.
+// Gives each alignment to `take`, in order. The bytes may be compressed. `name` is for messages, and for its extension.
 void parse_alignments(std::string_view bytes, const std::string& name, Format format,
                       const std::function<void(Parsed)>& take, const Refuse& refuse);
 
 struct FileName {
     std::string stem;
-    std::string extension;  // with its dot, in lower case, and not counting .gz
+    std::string extension;  // with its dot, in lower case, and not counting that of a compression
 };
 FileName split_name(const std::string& path);
 

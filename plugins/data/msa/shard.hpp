@@ -3,6 +3,7 @@
 
 #include <xxhash.h>
 
+#include "../content.hpp"
 #include "alignment.hpp"
 
 namespace lathe::msa {
@@ -25,6 +26,9 @@ public:
     virtual ~Shard() = default;
     virtual int64_t count() const = 0;
     virtual Fingerprint fingerprint() const = 0;
+    // Of a mapped file. Its hash is the `value` of a Fingerprint of all its alignments, as text files of them would
+    // give.
+    virtual std::shared_ptr<Content> content() const { return nullptr; }
     // Throws BadInput, with the file and the cause, at damage.
     virtual Alignment read(int64_t index) const = 0;
 };
