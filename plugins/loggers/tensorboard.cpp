@@ -3,6 +3,7 @@
 
 #include <bit>
 #include <boost/crc.hpp>
+#include <charconv>
 #include <chrono>
 #include <filesystem>
 #include <fstream>
@@ -37,10 +38,15 @@ enum Key : char {
     step = 0x10,
     file_version = 0x1A,
     summary = 0x2A,
+    session_log = 0x3A,
+    session_status = 0x08,
     summary_value = 0x0A,
     tag = 0x0A,
     simple_value = 0x15
 };
+
+constexpr char session_start = 1;
+constexpr std::string_view file_prefix = "events.out.tfevents.";
 
 class TensorBoard {
 public:
@@ -48,14 +54,25 @@ public:
     void start(const Record& run) {
         const fs::path folder = fs::path(run.get<std::string>("directory")) / "tensorboard";
         fs::create_directories(folder);
-        for (const fs::path& old : std::vector<fs::path>(fs::directory_iterator(folder), {})) {
-            if (old.filename().string().starts_with("events.out.tfevents.")) fs::remove(old);
-        }
         const double now = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
         origin_ = now - run.get<double>("seconds");
-        path_ = folder / text("events.out.tfevents.", static_cast<int64_t>(now), ".lathe.", getpid());
+        // An open TensorBoard stops for good if its file disappears, and moves on only to a name that sorts later.
+        auto stamp = static_cast<int64_t>(now);
+        for (const fs::path& old : std::vector<fs::path>(fs::directory_iterator(folder), {})) {
+            const std::string name = old.filename();
+            if (!name.starts_with(file_prefix)) continue;
+            uint32_t earlier = 0;
+            std::from_chars(name.data() + file_prefix.size(), name.data() + name.size(), earlier);
+            stamp = std::max(stamp, int64_t{earlier} + 1);
+            // A link may lead to another run's file, which must keep its content.
+            if (fs::is_symlink(old) || fs::hard_link_count(old) > 1) fs::remove(old);
+            const std::ofstream emptied(old);
+        }
+        path_ = folder / text(file_prefix, stamp, ".lathe.", getpid());
         file_.open(path_, std::ios::binary);
         write(origin_, delimited(file_version, "brain.Event:2"));
+        // A session that starts at step 0 makes an open TensorBoard drop what it has read of earlier launches.
+        write(origin_, delimited(session_log, {session_status, session_start}));
     }
 
     void log(const Record& metrics) {

@@ -15,11 +15,12 @@ namespace {
 class Wandb {
 public:
     explicit Wandb(Options& options) {
-        options.get("project", "lathe", "The W&B project");
+        options.get("project", "lathe", "The W&B project; the default yields to WANDB_PROJECT and `wandb init`");
         options.get("entity", "", "The user or team; by default that of the login");
-        options.get("name", "", "Of the run; by default that of its directory");
+        options.get("name", "", "Of the run; by default WANDB_NAME, or else that of its directory");
         options.get("group", "", "Groups runs in W&B's tables");
-        options.choice("mode", {"auto", "online", "offline"}, "auto follows WANDB_MODE, and is otherwise online");
+        options.choice("mode", {"auto", "online", "offline"},
+                       "auto follows WANDB_MODE, `wandb offline` and `wandb disabled`");
         settings_ = options.values();
     }
     Wandb(const Wandb&) = delete;

@@ -1,14 +1,18 @@
 """The helper of the `wandb` logger. Standard input holds a line of settings, then a line of JSON for each step."""
 
-import fcntl
 import json
-import os
 import secrets
 import shutil
 import sys
+import time
 import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+from .owner import BusyError, owning
+
+DEFAULT_PROJECT = "lathe"
 
 
 def stored_id(folder: Path) -> str:
@@ -22,7 +26,11 @@ def stored_id(folder: Path) -> str:
 def feed(settings: dict[str, Any], folder: Path) -> None:
     import wandb
 
-    mode: Any = os.environ.get("WANDB_MODE", "online") if settings["mode"] == "auto" else settings["mode"]
+    # What the user has told W&B, through its variables or commands such as `wandb offline`. An argument of init would
+    # outrank that, so Lathe's defaults only fill the gaps.
+    users = wandb.setup().settings
+    mode: Any = users.mode if settings["mode"] == "auto" else settings["mode"]
+    project = (users.project or DEFAULT_PROJECT) if settings["project"] == DEFAULT_PROJECT else settings["project"]
     offline = mode in ("offline", "dryrun")
     if offline:
         # An offline run cannot be resumed, so it is built again from the history that Lathe sends first.
@@ -31,9 +39,9 @@ def feed(settings: dict[str, Any], folder: Path) -> None:
     run = wandb.init(
         dir=folder.parent,
         id=stored_id(folder),
-        project=settings["project"],
+        project=project,
         entity=settings["entity"] or None,
-        name=settings["name"] or folder.parent.name,
+        name=settings["name"] or users.run_name or folder.parent.name,
         group=settings["group"] or None,
         config=tomllib.loads((folder.parent / "experiment.toml").read_text(encoding="utf-8")),
         mode=mode,
@@ -52,14 +60,23 @@ def feed(settings: dict[str, Any], folder: Path) -> None:
     run.finish()
 
 
+def wait_to_own(folder: Path, stack: ExitStack) -> None:
+    """The helper of a launch that was killed may still be writing."""
+    while True:
+        try:
+            stack.enter_context(owning(folder))
+            return
+        except BusyError:
+            time.sleep(0.1)
+
+
 def main() -> int:
     try:
         settings = json.loads(sys.stdin.buffer.readline())
         folder = Path(settings["directory"]) / "wandb"
         folder.mkdir(exist_ok=True)
-        # The helper of a launch that was killed may still be writing.
-        with (folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with ExitStack() as stack:
+            wait_to_own(folder, stack)
             feed(settings, folder)
     except Exception as error:
         print(f"lathe-wandb: {type(error).__name__}: {error}", file=sys.stderr)

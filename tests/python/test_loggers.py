@@ -3,13 +3,16 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import struct
 import subprocess
+import sys
 import time
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as LiveAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
 STEPS = 120
@@ -109,3 +112,59 @@ def test_no_key_reaches_the_run_or_an_error(run):
     refused = subprocess.run(command, cwd=run.parent, capture_output=True, text=True)
     assert "loggers.wandb.api_key: unknown key" in refused.stderr
     assert KEY not in refused.stderr
+
+
+def test_a_tensorboard_that_is_left_open_follows_a_resume(run, tmp_path):
+    shutil.copy(run.parent / "corpus.txt", tmp_path)
+    (tmp_path / "e.toml").write_text(EXPERIMENT.partition("loggers.csv")[0])
+    command = ["lathe", "run", "e.toml", "--out", "run", "--set", "train.steps=6", "--set", "checkpoint.every=3"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    viewer = LiveAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    before = viewer.Tensors("loss")
+
+    # As if it had been killed before its last checkpoint.
+    shutil.rmtree(tmp_path / "run/checkpoints/step-6")
+    record = tmp_path / "run/run.json"
+    record.write_text(record.read_text().replace('"finished"', '"running"'))
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    after = viewer.Reload().Tensors("loss")
+    assert [event.step for event in after] == [1, 2, 3, 4, 5, 6]
+    assert after[-1].wall_time != before[-1].wall_time
+
+
+# The helper, on a file system without locks. Its wandb.init is a stub, so nothing can be sent.
+HELPER_WITH_A_STUB = """
+import errno, fcntl, json, sys, wandb
+from lathe_tools import wandb_feed
+def no_locks(*_): raise OSError(errno.ENOLCK, "No locks available")
+def init(**given): sys.exit(print(json.dumps([given[key] for key in ("mode", "project", "name", "resume")])))
+fcntl.flock, wandb.init = no_locks, init
+sys.exit(wandb_feed.main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("saved", "variables", "keys", "expected"),
+    [
+        ("mode = offline", {"WANDB_PROJECT": "mine", "WANDB_NAME": "n"}, {}, ["offline", "mine", "n", None]),
+        ("mode = disabled", {}, {}, ["disabled", "lathe", "run", "allow"]),
+        (
+            "mode = disabled",
+            {"WANDB_PROJECT": "mine"},
+            {"mode": "offline", "project": "p"},
+            ["offline", "p", "run", None],
+        ),
+    ],
+)
+def test_wandb_follows_the_users_settings_unless_the_experiment_differs(tmp_path, saved, variables, keys, expected):
+    for folder in ("wandb", "run"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "wandb/settings").write_text(f"[default]\n{saved}\n")  # what `wandb offline` and `wandb disabled` write
+    (tmp_path / "run/experiment.toml").touch()
+    (logger,) = (p for p in json.loads(subprocess.check_output(["lathe", "plugins", "--json"])) if p["name"] == "wandb")
+    settings = {option["key"]: option["default"] for option in logger["options"]} | keys | {"directory": "run"}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
+    environment |= {"WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path), **variables}
+    command = [sys.executable, "-c", HELPER_WITH_A_STUB]
+    said = subprocess.check_output(command, cwd=tmp_path, env=environment, input=json.dumps(settings), text=True)
+    assert json.loads(said) == expected

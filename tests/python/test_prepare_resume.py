@@ -8,8 +8,9 @@ import prepare_process
 import pytest
 from prepare_helpers import documents_of, files_of, make_documents, prepare, write_corpus, write_tokenizer
 
+from lathe_tools import owner
 from lathe_tools.errors import BadInput
-from lathe_tools.prepare import inputs, owner
+from lathe_tools.prepare import inputs
 
 DOCUMENTS = make_documents(1500)
 
@@ -123,7 +124,7 @@ def test_a_second_process_is_refused(command, tmp_path, capsys):
         while operations.value < 30 and first.is_alive():
             first.join(0.01)
         assert prepare(*command, "--out", out) == 2
-        assert "another process is preparing" in capsys.readouterr().err
+        assert "another process is writing to" in capsys.readouterr().err
     finally:
         while first.is_alive():
             os.kill(first.pid, signal.SIGCONT)

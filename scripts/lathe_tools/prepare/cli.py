@@ -3,6 +3,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from ..errors import BadInput, StoppedError
+from ..owner import owning
 from . import flaws, hub, signals
 from .arguments import DEFAULT_DOCUMENTS, DEFAULT_VAL_SHARE, make_parser
 from .build import Build
@@ -11,7 +12,6 @@ from .encode import Encoder
 from .folder import Folder, Manifest, revision_of
 from .inputs import Reader, describe, first_rows_of_ids, refuse_repeats
 from .marks import Marks
-from .owner import owning
 from .settings import Settings
 from .source import Source
 from .tokenizer import Tokenizer

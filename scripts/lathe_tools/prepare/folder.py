@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BadInput
+from ..owner import CLAIMS
 from .disk import write_atomically
-from .owner import CLAIMS
 from .progress import Progress
 from .settings import FIRST_REVISION, REVISION, Settings
 from .source import Source

@@ -9,17 +9,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import BadInput
+from .errors import BadInput
 
 CLAIMS = "owner.[0-9]*"
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 30.0
 
 
+class BusyError(BadInput):
+    """A live process owns the folder."""
+
+
 @contextmanager
 def owning(folder: Path) -> Iterator[Callable[[], None]]:
     """Gives a check to call before each write, which fails once another process has taken this one for dead."""
-    busy = BadInput(f"another process is preparing {folder}")
+    busy = BusyError(f"another process is writing to {folder}")
     earlier = set(folder.glob(CLAIMS))
     if any(map(_alive, earlier)):
         raise busy
