@@ -41,9 +41,7 @@ def refusal(tmp_path, monkeypatch, capsys):
         (b'["w1"]', "a record must be a JSON object"),
         (b"null", "a record must be a JSON object"),
         (b'{"body": "w1", "url": 1}', "no field 'text'; found ['body', 'url']"),
-        (b'{"text": null}', "field 'text' holds null"),
         (b'{"text": 7}', "field 'text' holds 7"),
-        (b'{"text": "\\ud83d"}', "field 'text' holds half of a surrogate pair"),
         (b'{"text": "caf\xe9"}', "byte 0xe9 is not UTF-8"),
     ],
 )
@@ -75,11 +73,12 @@ def test_a_damaged_file_is_named(refusal, name, content, cause):
     ("columns", "options", "cause"),
     [
         ({"body": ["w1"], "url": ["x"]}, "", "no field 'text' or 'input_ids'; found ['body', 'url']"),
-        ({"text": ["w1"] * 300 + [None]}, "", "row 301: field 'text' is null"),
+        ({"text": [None] * 300}, "", "hold no tokens; records that were left out because their text is null: 300"),
+        ({"text": pa.array([b"w1", b"caf\xe9"]).view(pa.string())}, "", "row 2: byte 0xe9 is not UTF-8"),
         ({"text": [1.5]}, "", "holds double"),
         ({"text": ["w1"]}, "--vocab 9", "needs --tokenizer"),
         ({"input_ids": [[1, 2]] * 300 + [[3, 9]]}, "--vocab 9", "row 301: field 'input_ids' holds id 9,"),
-        ({"input_ids": [[1], [-100]]}, "--vocab 9", "row 2: field 'input_ids' holds id -100,"),
+        ({"input_ids": [None, [1], [-100]]}, "--vocab 9", "row 3: field 'input_ids' holds id -100,"),
         ({"input_ids": [[1], [None]]}, "--vocab 9", "row 2: field 'input_ids' holds id None,"),
         ({"input_ids": [[1]]}, "--vocab 9 --eos", "--eos needs an id"),
     ],
@@ -121,7 +120,7 @@ def test_a_bare_mark_is_not_guessed_between_two(refusal):
 
 def test_an_empty_split_prints_the_sizes_and_leaves_the_folder_free(refusal):
     Path("a.jsonl").write_bytes(GOOD * 500)
-    assert "train has 1000 tokens in 500 documents, val has 0 tokens" in refusal("a.jsonl --val-share 0.0003")
+    assert "train has 1500 tokens in 500 documents, val has 0 tokens" in refusal("a.jsonl --val-share 0.0003")
     Path("empty.txt").touch()
     assert "--val-files hold no tokens" in refusal("a.jsonl --val-files empty.txt")
     assert "train has 0 tokens" in refusal("empty.txt --val-files a.jsonl")
