@@ -3,10 +3,45 @@
 namespace lathe {
 namespace {
 
+// Lowers the rotary frequencies for a longer context: all of them, or the low ones alone as Llama 3.1 does.
+struct RopeScaling {
+    double factor;
+    int64_t original_length;
+    double low, high;
+
+    explicit RopeScaling(Options& options)
+        : factor(options.amount("rope_scale", 1, "What the rotary frequencies are divided by")),
+          original_length(options.count("rope_original_length", 0,
+                                        "The context before scaling, for Llama 3's rule; 0 scales every frequency", 0)),
+          low(options.amount("rope_low_freq_factor", 1, "A frequency with fewer periods in that context is scaled")),
+          high(options.amount("rope_high_freq_factor", 4, "One with more is kept, and those between are blended")) {
+        if (factor == 0) options.reject("rope_scale", "must be positive");
+        if (factor == 1 && original_length > 0)
+            options.reject("rope_original_length", "has no effect without `rope_scale`");
+        if (original_length == 0 && (low != 1 || high != 4))
+            options.reject(low != 1 ? "rope_low_freq_factor" : "rope_high_freq_factor",
+                           "has no effect without `rope_original_length`");
+        if (high <= low) options.reject("rope_high_freq_factor", "must be above `rope_low_freq_factor`");
+    }
+
+    Tensor table(int64_t length, int64_t head_size, double base) const {
+        if (factor == 1) return rope_table(length, head_size, base);
+        return emit("rope_table", {},
+                    {{"length", length},
+                     {"head_size", head_size},
+                     {"base", base},
+                     {"scale", factor},
+                     {"original_length", original_length},
+                     {"low_freq_factor", low},
+                     {"high_freq_factor", high}})[0];
+    }
+};
+
 struct Config {
     int64_t layers, width, heads, kv_heads, multiple_of, hidden, experts, vocab, window;
     bool document_mask, tied;
     double rope_base, norm_epsilon, deviation;
+    RopeScaling rope_scaling;
 
     explicit Config(Options& options)
         : layers(options.count("layers", 6, "Transformer blocks")),
@@ -24,7 +59,8 @@ struct Config {
           rope_base(options.amount("rope_base", 10000, "Base of the rotary angles")),
           norm_epsilon(options.amount("norm_epsilon", 1e-5, "Added to the mean square in each norm")),
           deviation(
-              options.amount("init_std", 0.02, "Of the initial weights; over sqrt(2 x layers) for `out` and `down`")) {
+              options.amount("init_std", 0.02, "Of the initial weights; over sqrt(2 x layers) for `out` and `down`")),
+          rope_scaling(options) {
         if (hidden != 0 && multiple_of != 256) options.reject("multiple_of", "has no effect once `hidden` is given");
         if (hidden == 0) hidden = round_up(8 * width / 3, multiple_of);
         if (kv_heads == 0) kv_heads = heads;
@@ -54,10 +90,10 @@ struct Block {
           qkv(s / "qkv", c.width, (c.heads + 2 * c.kv_heads) * c.head_size(), c.deviation),
           out(s / "out", c.width, c.width, c.output_deviation()) {}
 
-    Tensor attention(Tensor x, const Rope& rope, const AttentionOptions& mask) const {
+    Tensor attention(Tensor x, Tensor angles, const AttentionOptions& mask) const {
         const auto [q, k, v] = split_qkv(qkv(attn_norm(x)), config.heads, config.kv_heads);
-        const Tensor turned_q = rope(q);
-        return out(attend(scope / "attention", turned_q, rope(k), v, mask));
+        const Tensor turned_q = rope(q, angles);
+        return out(attend(scope / "attention", turned_q, rope(k, angles), v, mask));
     }
 
     Tensor mlp(Tensor x) const {
@@ -67,8 +103,8 @@ struct Block {
         return experts.combine(down(experts.activate(scope / "swiglu", gate_up(experts.rows()), swiglu)));
     }
 
-    Tensor operator()(Tensor x, const Rope& rope, const AttentionOptions& mask) const {  // [batch, time, width]
-        x = residual(scope / "attn", x, "causal", [&](Tensor stream) { return attention(stream, rope, mask); });
+    Tensor operator()(Tensor x, Tensor angles, const AttentionOptions& mask) const {  // [batch, time, width]
+        x = residual(scope / "attn", x, "causal", [&](Tensor stream) { return attention(stream, angles, mask); });
         return residual(scope / "mlp", x, "token", [&](Tensor stream) { return mlp(stream); });
     }
 };
@@ -83,14 +119,14 @@ public:
         const auto tokens = data.get<Tensor>("tokens");
         const auto vocab = data.get<int64_t>("vocab");
         const Embedding embed({"embed"}, vocab, config_.width, config_.deviation);
-        const Rope rope(tokens.dim(1), config_.head_size(), config_.rope_base);
+        const Tensor angles = config_.rope_scaling.table(tokens.dim(1), config_.head_size(), config_.rope_base);
         const AttentionOptions mask{
             .causal = true, .window = config_.window, .documents = config_.document_mask ? documents(data) : Tensor()};
         Tensor x = embed(tokens);
         for (int64_t layer = 0; layer < config_.layers; ++layer) {
             const Block block(Scope{"blocks"} / layer, config_);
             x = named((block.scope / "output").name,
-                      region("block", block.scope.name, {{"x", x}}, [&] { return block(x, rope, mask); }));
+                      region("block", block.scope.name, {{"x", x}}, [&] { return block(x, angles, mask); }));
         }
         const RmsNorm norm({"norm"}, config_.width, config_.norm_epsilon);
         const Linear head = config_.tied ? Linear({"head"}, embed.table())

@@ -1,4 +1,5 @@
 #include <lathe/kernel/variants.hpp>
+#include <numbers>
 
 namespace lathe {
 namespace {
@@ -102,10 +103,16 @@ struct Rope {
 void rope_table_kernel(const Call& call) {
     const Array table = call.out(0);
     const auto base = call.get<double>("base");
+    const Record& attributes = call.signature.attributes;
+    const double scale = attributes.get("scale", 1.0);
+    const double low = attributes.get("low_freq_factor", 1.0), high = attributes.get("high_freq_factor", 4.0);
+    const double periods_per_radian =
+        static_cast<double>(attributes.get<int64_t>("original_length", 0)) / (2 * std::numbers::pi);
     for_each(call, table.size() / 2, [=] LATHE_DEVICE(int64_t pair) {
         const int64_t position = 2 * pair / table.columns, channel = 2 * pair % table.columns;
-        const double angle = static_cast<double>(position) *
-                             pow(base, -static_cast<double>(channel) / static_cast<double>(table.columns));
+        const double frequency = pow(base, -static_cast<double>(channel) / static_cast<double>(table.columns));
+        const double kept = fmin(fmax((frequency * periods_per_radian - low) / (high - low), 0.0), 1.0);
+        const double angle = static_cast<double>(position) * frequency * (1 / scale + kept * (1 - 1 / scale));
         table.as<float>()[2 * pair] = static_cast<float>(cos(angle));
         table.as<float>()[2 * pair + 1] = static_cast<float>(sin(angle));
     });

@@ -83,7 +83,9 @@ Tensors concat_gradient(const Node& node) {
     return parts;
 }
 
-// Cosine and sine of each pair's angle, side by side.
+// Cosine and sine of each pair's angle, side by side. The optional "scale" divides each frequency that has fewer than
+// "low_freq_factor" periods in "original_length" tokens. One with more than "high_freq_factor" is kept, and those
+// between are blended.
 Types infer_rope_table(const Signature& call) {
     const auto head_size = call.get<int64_t>("head_size");
     require(head_size % 2 == 0, "the head size ", head_size, " is odd");
@@ -139,6 +141,16 @@ Tensors rope_case(int64_t head_size) {
     return {turn(q), turn(k), v, turn(probe("alone", {1, 5, 3, head_size}))};
 }
 
+Tensors scaled_rope_case() {
+    const Tensor table = emit("rope_table", {},
+                              {{"length", int64_t{9}},
+                               {"head_size", int64_t{16}},
+                               {"base", 100.0},
+                               {"scale", 8.0},
+                               {"original_length", int64_t{32}}})[0];
+    return {rope(probe("x", {2, 9, 3, 16}), table)};
+}
+
 Tensors moves_case() {
     const Tensor x = probe("x", {3, 10, 7, 5});
     const Tensors parts = split(x, 1, {3, 6, 1});
@@ -164,7 +176,8 @@ LATHE_PLUGIN(op({.name = "view",
                  .in_place = {0, 0}}),
              rewrite({"rope_move", "Turns heads while they are split or joined"}, "rope", fuse_rope),
              op_cases("rope/aligned", [] { return rope_case(64); }),
-             op_cases("rope/ragged", [] { return rope_case(10); }), op_cases("transpose/moves", moves_case));
+             op_cases("rope/ragged", [] { return rope_case(10); }), op_cases("rope/scaled", scaled_rope_case),
+             op_cases("transpose/moves", moves_case));
 
 }  // namespace
 }  // namespace lathe
