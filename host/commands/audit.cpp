@@ -105,9 +105,9 @@ void save(const fs::path& file, const Json& audit) {
 
 int audit_command(const AuditArguments& arguments) {
     log_to_standard_error();
-    const auto& [name, overrides] = arguments.source;
+    const auto& [name, overrides, accept_rebuilt] = arguments.source;
     std::optional<StoredRun> run;
-    if (!fs::is_regular_file(name) && (fs::exists(name) || !name.ends_with(".toml"))) run.emplace(name);
+    if (!fs::is_regular_file(name) && (fs::exists(name) || !name.ends_with(".toml"))) run.emplace(name, accept_rebuilt);
     const auto experiment = run ? run->experiment(overrides) : load_experiment(name, overrides);
     Session session(*experiment, {.training = true});
     session.initialise();
@@ -153,7 +153,7 @@ int audit_command(const AuditArguments& arguments) {
         print_table(rows);
     }
     std::fflush(stdout);
-    if (run && overrides.empty()) save(run->directory / "audit.json", audit);
+    if (run && overrides.empty() && !accept_rebuilt) save(run->directory / "audit.json", audit);
     return exit_done;
 }
 

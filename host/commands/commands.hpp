@@ -9,6 +9,7 @@ namespace lathe::host {
 struct Source {
     std::string name;  // an experiment file or a run
     Strings overrides;
+    bool accept_rebuilt = false;  // see StoredRun
 };
 
 // What `run` and `grid` share.
@@ -110,7 +111,7 @@ struct EvalArguments : ModelArguments {
     std::string batches = "all", split, requests;
     Strings data;
     int64_t batch = 0;
-    bool json = false, same_build = false;
+    bool json = false;
 };
 int eval_command(const EvalArguments& arguments);
 int requests_command(const EvalArguments& arguments);

@@ -15,7 +15,7 @@ constexpr std::string_view inspected = "inspected.";
 
 std::unique_ptr<Experiment> load(const Source& source, Strings overrides) {
     overrides.insert(overrides.end(), source.overrides.begin(), source.overrides.end());
-    return fs::is_directory(source.name) ? StoredRun(source.name).experiment(overrides)
+    return fs::is_directory(source.name) ? StoredRun(source.name, source.accept_rebuilt).experiment(overrides)
                                          : load_experiment(source.name, overrides);
 }
 

@@ -32,7 +32,7 @@ Record matching(const Record& tensors, const Strings& patterns) {
 int dump_command(const DumpArguments& arguments) {
     require(arguments.list || !fs::exists(arguments.out), arguments.out, " exists; give another --out");
     require(arguments.list || !arguments.patterns.empty(), "give --match GLOB, or --list to see the tensors' names");
-    const StoredRun run(arguments.run.name);
+    const StoredRun run(arguments.run.name, arguments.run.accept_rebuilt);
     const Checkpoint checkpoint = run.checkpoint();
     const auto experiment = run.experiment(arguments.run.overrides);
     Session session(*experiment, {.training = true});

@@ -4,7 +4,8 @@
 
 #include "commands.hpp"
 #include "log.hpp"
-#include "scoring/run_text.hpp"
+#include "scoring/last_window.hpp"
+#include "scoring/other_data.hpp"
 #include "store/json.hpp"
 #include "store/vocabulary.hpp"
 
@@ -19,39 +20,26 @@ int64_t count_of(const std::string& batches) {
     return count;
 }
 
-bool has_splits(const Strings& data) {
-    return data.size() == 1 && (data[0].ends_with(".toml") || fs::is_directory(data[0]));
+// A loss on data that has changed would pass for the run's own. The run's settings are taken without --set, since
+// the seed or the length may be part of a fingerprint.
+void require_unchanged_data(const StoredRun& run, const Experiment& as_trained) {
+    const auto stored = run.record.identity.parts().find("the data's fingerprint");
+    if (stored == run.record.identity.parts().end() || stored->second.empty()) return;
+    const Data data(as_trained, Opening::survey, run.record.tokens);
+    require(data.facts().get("fingerprint", std::string()) == stored->second, "the data of ", run.directory.string(),
+            " has changed since it trained; --data ", (run.directory / "experiment.toml").string(),
+            " scores it as it is now");
 }
 
-bool holds_ids(const std::string& file) {
-    return file.ends_with(".bin") || file.ends_with(".idx") || fs::exists(file + ".idx");
-}
-
-// Loose files are one training split, and text that needs a tokenizer becomes `ids`.
-Strings keys_for(const Strings& data, const std::string& own_type, const RunText& run_text, const fs::path& ids) {
-    if (has_splits(data)) return {"type=tokens", "folder=" + toml_text(Value(data[0]))};
-    const bool reads_ids = !run_text.is_bytes() && (run_text.is_available() || own_type == "tokens");
-    if (!reads_ids || std::ranges::all_of(data, holds_ids))
-        return {"type=" + toml_text(Value(own_type)), "files=" + toml_text(Value(data)), "split=[1, 0]"};
-    require(std::ranges::none_of(data, holds_ids), "--data takes files of ids, or text, and not both at once");
-    run_text.encode_files(data, ids);
-    return {"type=tokens", "bits=32", "files=" + toml_text(Value(ids.string())), "split=[1, 0]"};
-}
-
-Setting table_for(const Strings& data, const Setting& own, const StoredRun& run, const RunText& run_text,
-                  const fs::path& ids) {
-    if (has_splits(data) && !fs::is_directory(data[0])) return read_experiment(data[0]).entries["data"];
-    Strings keys = keys_for(data, std::get<std::string>(own.entries.at("type").scalar), run_text, ids);
-    keys.push_back(text("length=", run.record.tokens.get<int64_t>("length")));
-    Setting table = overridden({}, keys);
-    table.origin = "--data " + data[0];
-    for (auto& [key, value] : table.entries) value.origin = table.origin;
-    return table;
+bool sets_other_data(const Strings& overrides) {
+    Setting given = overridden({}, overrides);
+    return std::ranges::any_of(given.entries["data"].entries,
+                               [](const auto& entry) { return entry.first != "length"; });
 }
 
 // An import, for one, has no data of its own.
-std::unique_ptr<Session> open_session(const Experiment& experiment, const Record& known, bool hint) try {
-    return std::make_unique<Session>(experiment, Needs{.evaluation = true, .known = known});
+std::unique_ptr<Session> open_session(const Experiment& experiment, const Needs& needs, bool hint) try {
+    return std::make_unique<Session>(experiment, needs);
 } catch (const BadInput& error) {
     throw BadInput(
         text(error.what(), hint ? "\nThis run was never trained; --data or --requests says what to score" : ""));
@@ -77,7 +65,7 @@ int eval_command(const EvalArguments& arguments) {
     refuse_contradictions(arguments, !arguments.data.empty());
     if (!arguments.requests.empty()) return requests_command(arguments);
     const int64_t batches = count_of(arguments.batches);
-    const StoredRun run(arguments.run.name);
+    const StoredRun run(arguments.run.name, arguments.run.accept_rebuilt);
     const Checkpoint checkpoint = run.checkpoint();
     const RunText run_text(run, arguments.tokenizer);
     const bool own_data = arguments.data.empty(), whole_files = !own_data && !has_splits(arguments.data);
@@ -88,22 +76,30 @@ int eval_command(const EvalArguments& arguments) {
     Setting settings = run.settings(!arguments.unquantized);
     settings.entries["train"].entries.erase("init_from");
     std::optional<TemporaryFolder> folder;
-    if (!own_data)
+    if (!own_data) {
         settings.entries["data"] =
-            table_for(arguments.data, settings.entries["data"], run, run_text, folder.emplace().path / "ids.bin");
-    const Experiment experiment(overridden(settings, arguments.run.overrides), registry);
+            data_table(arguments.data, settings.entries["data"], run, run_text, folder.emplace().path);
+    } else if (!sets_other_data(arguments.run.overrides)) {
+        require_unchanged_data(run, Experiment(settings, registry));
+    }
+    settings = overridden(settings, arguments.run.overrides);
+    const Experiment experiment(settings, registry);
     Record known = run.record.tokens;
     if (whole_files || !arguments.split.empty()) known.set("evaluates", whole_files ? "training" : arguments.split);
-    const auto opened = open_session(experiment, known, own_data && checkpoint.progress.step == 0);
-    Session& session = *opened;
-    require(session.can_evaluate(), own_data ? "the data of " + run.directory.string() : arguments.data[0],
+
+    const std::optional<LastWindow> last = whole_files ? last_window(settings, registry, known) : std::nullopt;
+    const bool has_whole_window = !last || last->start > 0;
+    const auto session =
+        open_session(experiment, has_whole_window ? Needs{.evaluation = true, .known = known} : run.model_alone(),
+                     own_data && checkpoint.progress.step == 0);
+    require(!has_whole_window || session->can_evaluate(),
+            own_data ? "the data of " + run.directory.string() : arguments.data[0],
             " has no validation split; --split training scores the other");
-    require_same_vocabulary(run, session.data.facts());
-    for (const std::string& line : Identity(experiment, session.data, session.used).differences(run.record.identity)) {
-        if (own_data && arguments.split.empty() && !line.ends_with("unset")) warn(line);
-    }
-    checkpoint.load_model(session.engine);
-    print_metrics(Record{{"step", checkpoint.progress.step}}.merge(session.evaluate(batches)), arguments.json);
+    require_same_vocabulary(run, session->data.facts());
+    checkpoint.load_model(session->engine);
+    Record metrics = has_whole_window ? session->evaluate(batches) : Record();
+    if (last && (!has_whole_window || batches == EvalSettings::all)) add_to_metrics(*last, *session, metrics);
+    print_metrics(Record{{"step", checkpoint.progress.step}}.merge(metrics), arguments.json);
     return exit_done;
 }
 

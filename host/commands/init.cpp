@@ -12,16 +12,18 @@ int init_command(const InitArguments& arguments) {
     Session session(*experiment, {.synthetic = true});
     session.initialise();
     load_initial_weights(session);
+    require_initial_bos_and_eos(session);
     RunRecord record{
         .state = "finished", .reason = "lathe init", .identity = {*experiment, session.data, session.used}};
     record.add_launch(session, 0);
+    inherit_bos_and_eos(*experiment, record.tokens);
 
     create_new_folder(directory);
     const std::unique_ptr<Owner> owner = Owner::take(directory, experiment->checkpoint.takeover_seconds);
     Checkpoints(directory).save(session.engine, session.ranks, {}, [] {});
     write_atomically(directory / "experiment.toml", experiment->resolved_toml());
-    const Strings tokenizer = session.data.facts().get("kept_files", Strings());
-    keep_tokenizer(tokenizer.empty() ? initial_tokenizer(*experiment) : tokenizer, directory);
+    keep_tokenizer(initial_tokenizer(*experiment), directory);
+    keep_tokenizer(session.data.facts().get("kept_files", Strings()), directory);
     record.write(directory, *owner);
     print(text(arguments.out, " holds ", record.parameters.total, " parameters at step 0"));
     return exit_done;

@@ -28,6 +28,15 @@ void add_source(CLI::App& app, const char* name, const char* help, Source& sourc
     add_overrides(app, "--set", source.overrides);
 }
 
+void add_accept_rebuilt(CLI::App& app, const std::vector<Source*>& runs) {
+    app.add_flag_callback(
+        "--accept-rebuilt",
+        [runs] {
+            for (Source* run : runs) run->accept_rebuilt = true;
+        },
+        "Use an outside plugin that has been rebuilt since it trained the run");
+}
+
 void add_job_options(CLI::App& app, JobArguments& job) {
     app.add_option_function<std::string>(
            "--stop-after", [&job](const std::string& duration) { job.stop_after = duration; },
@@ -74,6 +83,7 @@ void add_training_commands(CLI::App& app, Command& chosen) {
     add_overrides(diff, "--set", pair.overrides, "Override a setting of both");
     add_overrides(diff, "--set-a", pair.a.overrides, "Override a setting of A");
     add_overrides(diff, "--set-b", pair.b.overrides, "Override a setting of B");
+    add_accept_rebuilt(diff, {&pair.a, &pair.b});
     diff.add_option("--steps", pair.steps, "How many steps to compare")
         ->capture_default_str()
         ->check(CLI::PositiveNumber.description(""));
@@ -146,6 +156,7 @@ void add_prepare_command(CLI::App& app, Command& chosen) {
 
 void add_model_options(CLI::App& app, ModelArguments& model) {
     add_source(app, "RUN", "A run directory, or RUN:STEP", model.run);
+    add_accept_rebuilt(app, {&model.run});
     app.add_flag("--no-quantizers", model.unquantized, "Turn the run's quantizers off");
     app.add_option("--tokenizer", model.tokenizer,
                    "For a run that has kept none: a file, a folder or a name on the Hub")
@@ -158,7 +169,8 @@ void add_eval_command(CLI::App& app, Command& chosen) {
     CLI::Option* requests =
         eval.add_option("--requests", scoring.requests, "Answer these JSON Lines; - is standard input")
             ->type_name("FILE");
-    eval.add_option("--batch", scoring.batch, "Sequences in a pass (default: what fills the run's micro-batch)")
+    eval.add_option("--batch", scoring.batch,
+                    "At most this many sequences at once (default: what fills the run's micro-batch)")
         ->type_name("N")
         ->check(CLI::Range(1, 65536).description(""))
         ->needs(requests);
@@ -173,9 +185,9 @@ void add_eval_command(CLI::App& app, Command& chosen) {
         ->capture_default_str()
         ->type_name("N")
         ->excludes(requests);
-    eval.add_flag("--same-build", scoring.same_build,
-                  "Refuse an outside plugin that has changed since it trained the run")
-        ->needs(requests);
+    eval.add_flag("--same-build")
+        ->description("Refuse an outside plugin that has been rebuilt since it trained the run (the default)")
+        ->excludes("--accept-rebuilt");
     eval.add_flag("--json", scoring.json, "Print JSON, as answers always are");
     eval.footer(
         R"(A request is {"context": ..., "continuation": ...} or {"context": ..., "generate": N}, in text or ids.)");
@@ -190,6 +202,7 @@ void add_stored_run_commands(CLI::App& app, Command& chosen) {
     auto [dump, dumping] = add_command(
         app, chosen, "dump", "Write a checkpoint's activations, gradients and quantized operands", dump_command);
     add_source(dump, "RUN", "A run directory, or RUN:STEP", dumping.run);
+    add_accept_rebuilt(dump, {&dumping.run});
     dump.add_option("--match", dumping.patterns, "The tensors to write; may be repeated")
         ->type_name("GLOB")
         ->allow_extra_args(false);
@@ -224,12 +237,13 @@ void add_audit_command(CLI::App& app, Command& chosen) {
     auto [audit, auditing] =
         add_command(app, chosen, "audit", "Compare a backward scheme's gradients with exact ones", audit_command);
     add_source(audit, "FILE_OR_RUN", "An experiment at its initial weights, a run, or RUN:STEP", auditing.source);
+    add_accept_rebuilt(audit, {&auditing.source});
     for (const auto& [flag, count, help] : {std::tuple("--batches", &auditing.batches, "Micro-batches to measure on"),
                                             std::tuple("--draws", &auditing.draws, "Backward passes on each")}) {
         audit.add_option(flag, *count, help)->capture_default_str()->type_name("N")->check(CLI::Range(2, 100'000));
     }
     audit.add_flag("--json", auditing.json, "Print JSON, which `lathe report` plots");
-    audit.footer("The audit of a run without --set is also saved as RUN/audit.json.");
+    audit.footer("The audit of a run without --set or --accept-rebuilt is also saved as RUN/audit.json.");
 }
 
 void add_plugin_commands(CLI::App& app, Command& chosen) {

@@ -8,24 +8,21 @@
 namespace lathe::host {
 namespace {
 
-void warn_of_dependence(const Experiment& experiment, Predictor& predictor) {
-    const double change = predictor.dependence_on_batch();
-    if (change == 0) return;
-    std::set<std::string> suspects;
+// A quantizer's own word counts too, since a scale that is a power of two may stay the same throughout the trial.
+bool mixes_the_batch(const Experiment& experiment, Predictor& predictor) {
     for (const QuantizeTable& table : experiment.quantize) {
         for (const auto& [slot, quantizer] : table.slots) {
-            if (slot == "activation") suspects.insert("the quantizer " + quantizer.plugin().name());
+            if (slot == "activation" && quantizer.facts().get("depends_on_layout", false)) return true;
         }
     }
-    if (experiment.router) suspects.insert("the router " + experiment.router->plugin().name());
-    warn(fmt::format("scores depend on their batch and padding, by {:.2g} for one token in a trial, through {}", change,
-                     suspects.empty() ? "the model itself" : join(suspects, " or ")));
+    return predictor.dependence_on_batch() > 0;
 }
 
 void print_answers(const std::vector<Request>& requests, const std::vector<Answer>& answers, const RunText& run_text) {
-    std::vector<Ints> to_decode;
+    std::vector<std::pair<Ints, Ints>> to_decode;
     for (size_t i = 0; i < requests.size(); ++i) {
-        if (requests[i].generate > 0 && requests[i].is_text) to_decode.push_back(answers[i].generated);
+        if (requests[i].generate > 0 && requests[i].is_text)
+            to_decode.emplace_back(requests[i].context, answers[i].generated);
     }
     const Strings decoded = run_text.decode(to_decode);
     auto words = decoded.begin();
@@ -45,20 +42,21 @@ void print_answers(const std::vector<Request>& requests, const std::vector<Answe
 }  // namespace
 
 int requests_command(const EvalArguments& arguments) {
-    const StoredRun run(arguments.run.name);
+    const StoredRun run(arguments.run.name, arguments.run.accept_rebuilt);
     const RunText run_text(run, arguments.tokenizer);
     RequestReader reader(arguments.requests, run_text);
     std::optional<std::vector<Request>> requests = reader.next();
     require(arguments.requests == "-" || !requests->empty(), arguments.requests, " holds no request");
 
     const auto experiment = run.experiment(arguments.run.overrides, !arguments.unquantized);
-    const Strings rebuilt = run.record.identity.changed_plugins(experiment->registry());
-    require(!arguments.same_build || rebuilt.empty(), "the scores would not be this run's; put ",
-            frozen_folder(run.directory).string(), " on LATHE_PLUGIN_PATH, if you trust the run");
     const Session session(*experiment, run.model_alone());
     Predictor predictor(session, arguments.batch);
     run.checkpoint().load_model(session.engine);
-    warn_of_dependence(*experiment, predictor);
+    if (mixes_the_batch(*experiment, predictor)) {
+        predictor.isolate_rows();
+        if (arguments.batch > 1)
+            warn("each request is scored alone, whatever --batch allows, since the run's numbers depend on the batch");
+    }
     int64_t asked = 0, cut = 0;
     for (; requests; requests = reader.next()) {
         const std::vector<Answer> answers = answer(*requests, predictor, run.record.tokens.get<int64_t>("vocab"));

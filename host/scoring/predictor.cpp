@@ -33,11 +33,13 @@ std::vector<Predictor::Pass> Predictor::passes_for(const std::vector<Row>& rows)
     std::vector<Pass> passes;
     int64_t width = 0;
     for (const size_t index : order) {
-        const int64_t own = cuts_ ? std::min(length(), bucket(std::ssize(rows[index].tokens), 8)) : length();
+        const int64_t own =
+            refused_widths_.empty() ? std::min(length(), bucket(std::ssize(rows[index].tokens), 8)) : length();
         // A power of two, which the count's own bucket does not exceed.
         const auto most =
             most_rows_ > 0 ? most_rows_ : static_cast<int64_t>(std::bit_floor<uint64_t>(most_tokens / own));
-        if (std::exchange(width, own) != own || std::ssize(passes.back()) == most) passes.emplace_back();
+        if (std::exchange(width, own) != own || isolates_rows_ || std::ssize(passes.back()) == most)
+            passes.emplace_back();
         passes.back().push_back(index);
     }
     return passes;
@@ -58,12 +60,14 @@ void Predictor::run(const std::vector<Row>& rows, const Pass& pass, bool scoring
     int64_t targets = 0;
     for (const size_t index : pass) targets += std::ssize(rows[index].targets);
     Shape shape{bucket(std::ssize(pass), 1), std::min(length(), bucket(std::ssize(rows[pass[0]].tokens), 8))};
-    if (cuts_ && shape[1] < length() && detail::guard([&] { prepare(shape, targets, scoring); }) != LATHE_OK) {
-        warn(text("every sequence is padded to ", length(),
-                  " tokens, since a shorter one fails: ", host_table().error()));
-        cuts_ = false;
+    if (shape[1] < length() && !refused_widths_.contains(shape[1]) &&
+        detail::guard([&] { prepare(shape, targets, scoring); }) != LATHE_OK) {
+        if (refused_widths_.empty())
+            warn(text("sequences are padded to ", length(),
+                      " tokens, since a shorter one fails: ", host_table().error()));
+        refused_widths_.insert(shape[1]);
     }
-    if (!cuts_) shape[1] = length();
+    if (refused_widths_.contains(shape[1])) shape[1] = length();
     prepare(shape, targets, scoring);
 
     std::vector<int32_t> tokens(shape[0] * shape[1]), positions, ids;

@@ -33,6 +33,9 @@ public:
     void predict(const std::vector<Ints>& sequences, const Receiver& receive);
     // By how much a token's loss changes with its row's padding and neighbours, on a trial.
     double dependence_on_batch();
+    // From now on each row is a batch of its own, whose shape follows from that row alone.
+    void isolate_rows() { isolates_rows_ = true; }
+    bool isolates_rows() const { return isolates_rows_; }
 
 private:
     using Pass = std::vector<size_t>;
@@ -43,7 +46,8 @@ private:
 
     const Session& session_;
     int64_t most_rows_;
-    bool cuts_ = true;  // whether the model takes sequences that are shorter than its length
+    bool isolates_rows_ = false;
+    std::set<int64_t> refused_widths_;  // the model fails on these, so they are padded to its length
     Ints prepared_for_;
     std::optional<Engine> engine_;
     Programs programs_;

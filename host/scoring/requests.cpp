@@ -14,9 +14,17 @@ Ints ids_in(const nlohmann::json& list, const char* key) {
     return list;
 }
 
+nlohmann::json json_in(const std::string& line) try {
+    return nlohmann::json::parse(line);
+} catch (const Json::parse_error& error) {
+    throw BadInput(text("not valid JSON at byte ", error.byte, "; a request is one object on one line, in UTF-8"));
+} catch (const Json::out_of_range&) {
+    throw BadInput("a number is too large");
+}
+
 // Leaves a request's text in `texts`.
 Request parse(const std::string& line, std::vector<RunText::Texts>& texts) {
-    auto json = nlohmann::json::parse(line);
+    auto json = json_in(line);
     const Strings keys{"context", "continuation", "generate"};
     require(json.is_object(), "a request is an object with \"context\" and \"continuation\"");
     for (const auto& entry : json.items())
@@ -74,9 +82,9 @@ std::optional<std::vector<Request>> RequestReader::next() {
         requests.back().place = place;
     }
     auto encoded = run_text_.encode(texts);
-    auto pair = encoded.begin();
+    auto split = encoded.begin();
     for (Request& request : requests) {
-        if (request.is_text) std::tie(request.context, request.continuation) = std::move(*pair++);
+        if (request.is_text) std::tie(request.context, request.continuation, request.replaced) = std::move(*split++);
         if (request.context.empty()) request.context = {run_text_.first_token()};
     }
     return requests;

@@ -10,6 +10,7 @@ namespace lathe::host {
 struct Request {
     std::string place;  // FILE:LINE
     Ints context, continuation;
+    Ints replaced;         // see RunText::Split
     int64_t generate = 0;  // tokens to make, instead of scoring a continuation
     bool is_text = false;
 };

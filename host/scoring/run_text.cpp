@@ -12,18 +12,18 @@ Ints bytes_of(const std::string& words) {
             reinterpret_cast<const uint8_t*>(words.data() + words.size())};
 }
 
-std::pair<Ints, Ints> split_bytes(const RunText::Texts& texts, int64_t bos) {
+RunText::Split split_bytes(const RunText::Texts& texts, int64_t bos) {
     const auto& [context, continuation] = texts;
     const size_t end = continuation.empty() ? context.size() : context.find_last_not_of(" \t\n\v\f\r") + 1;
     Ints ids = bytes_of(context.substr(0, end));
     if (bos >= 0 && (ids.empty() || ids[0] != bos)) ids.insert(ids.begin(), bos);
-    return {ids, bytes_of(context.substr(end) + continuation)};
+    return {ids, bytes_of(context.substr(end) + continuation), {}};
 }
 
 std::string request_for(const char* job, const Json& items) try {
     return Json{{job, items}}.dump();
-} catch (const Json::type_error& error) {
-    throw BadInput(text("a tokenizer takes only UTF-8: ", error.what()));
+} catch (const Json::type_error&) {
+    throw BadInput("a tokenizer takes only UTF-8, and the text or file name is in another encoding");
 }
 
 }  // namespace
@@ -32,17 +32,14 @@ RunText::RunText(const StoredRun& run, std::string tokenizer)
     : run_(run),
       tokenizer_(std::move(tokenizer)),
       bytes_(run.record.tokens.get("bytes", false)),
-      has_tokenizer_(!tokenizer_.empty() || !tokenizer_of(run).empty()) {
+      has_tokenizer_(!tokenizer_.empty() || !tokenizer_of(run).empty()),
+      first_token_(bos_of(run).value_or(run.record.tokens.get<int64_t>("eos", bytes_ ? '\n' : 0))) {
     // It must be refused even where no text turns up.
     if (!tokenizer_.empty()) ask_tool(request_for("decode", Json::array()));
 }
 
-int64_t RunText::first_token() const {
-    return run_.record.tokens.get("bos", run_.record.tokens.get<int64_t>("eos", bytes_ ? '\n' : 0));
-}
-
 std::string RunText::ask_tool(const std::string& request) const {
-    require(has_tokenizer_, run_.directory.string(), " has kept no tokenizer; name it with --tokenizer, or give ids");
+    require(is_available(), run_.directory.string(), " has kept no tokenizer; name it with --tokenizer, or give ids");
     const TemporaryFolder folder;
     write_atomically(folder.path / "request", request);
     Strings words{"tokenizer", fs::absolute(run_.directory), folder.path / "request", folder.path / "answer"};
@@ -54,8 +51,8 @@ std::string RunText::ask_tool(const std::string& request) const {
     status == exit_bad_input ? throw BadInput(said) : throw Error("lathe-tokenizer has failed: " + said);
 }
 
-std::vector<std::pair<Ints, Ints>> RunText::encode(const std::vector<Texts>& pairs) const {
-    std::vector<std::pair<Ints, Ints>> encoded;
+std::vector<RunText::Split> RunText::encode(const std::vector<Texts>& pairs) const {
+    std::vector<Split> encoded;
     if (bytes_ || pairs.empty()) {
         for (const Texts& texts : pairs)
             encoded.push_back(split_bytes(texts, run_.record.tokens.get<int64_t>("bos", -1)));
@@ -64,17 +61,17 @@ std::vector<std::pair<Ints, Ints>> RunText::encode(const std::vector<Texts>& pai
     return Json::parse(ask_tool(request_for("encode", pairs))).get_to(encoded);
 }
 
-Strings RunText::decode(const std::vector<Ints>& sequences) const {
+Strings RunText::decode(const std::vector<std::pair<Ints, Ints>>& pairs) const {
     Strings decoded;
-    if (bytes_ || sequences.empty()) {
-        for (const Ints& ids : sequences) decoded.emplace_back(ids.begin(), ids.end());
+    if (bytes_ || pairs.empty()) {
+        for (const auto& [before, ids] : pairs) decoded.emplace_back(ids.begin(), ids.end());
         return decoded;
     }
-    return Json::parse(ask_tool(request_for("decode", sequences))).get_to(decoded);
+    return Json::parse(ask_tool(request_for("decode", pairs))).get_to(decoded);
 }
 
-void RunText::encode_files(const Strings& files, const fs::path& ids) const {
-    write_atomically(ids, ask_tool(request_for("files", files)));
+void RunText::encode_files(const Strings& files, const fs::path& out) const {
+    write_atomically(out, ask_tool(request_for("files", files)));
 }
 
 }  // namespace lathe::host

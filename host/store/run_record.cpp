@@ -136,15 +136,20 @@ Checkpoint StoredRun::checkpoint() const {
 
 std::shared_ptr<const Registry> StoredRun::registry(bool quantized) const {
     auto loaded = registry_with(outside_libraries());
+    Strings rebuilt = record.identity.changed_plugins(*loaded);
     for (const RecordedPlugin& plugin : record.plugins) {
         const bool may_be_idle = plugin.kind == "quantizer" || plugin.kind == "backward" || plugin.kind == "op";
-        require((may_be_idle && !quantized) || loaded->find(plugin.kind, plugin.name) != nullptr, directory.string(),
-                " needs the ", plugin.kind, " plugin '", plugin.name, "', which was in ", plugin.path,
-                "; put its folder on LATHE_PLUGIN_PATH, or ", frozen_folder(directory).string(),
-                " if you trust the run");
+        const Plugin* found = loaded->find(plugin.kind, plugin.name);
+        // An op may serve the model as well as a quantizer.
+        if (found != nullptr && may_be_idle && !quantized && plugin.kind != "op")
+            std::erase(rebuilt, "the " + found->label);
+        require((may_be_idle && !quantized) || found != nullptr, directory.string(), " needs the ", plugin.kind,
+                " plugin '", plugin.name, "', which was in ", plugin.path, "; put its folder on LATHE_PLUGIN_PATH, or ",
+                frozen_folder(directory).string(), " if you trust the run");
     }
-    for (const std::string& plugin : record.identity.changed_plugins(*loaded))
-        warn(text(plugin, " is not the build that trained this run, which is in ", frozen_folder(directory).string()));
+    require(accepts_rebuilt || rebuilt.empty(), join(rebuilt), " is not the build that trained ", directory.string(),
+            ", so the results would not be this run's; put ", frozen_folder(directory).string(),
+            " on LATHE_PLUGIN_PATH if you trust the run, or give --accept-rebuilt");
     return loaded;
 }
 

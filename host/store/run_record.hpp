@@ -62,6 +62,9 @@ struct RunRecord {
 // RUN or RUN:STEP.
 struct StoredRun {
     explicit StoredRun(const std::string& reference);
+    StoredRun(const std::string& reference, bool accept_rebuilt) : StoredRun(reference) {
+        accepts_rebuilt = accept_rebuilt;
+    }
 
     Checkpoint checkpoint() const;
     // On one rank. Plugins come from the install and LATHE_PLUGIN_PATH alone, never from the run's own directory.
@@ -75,6 +78,7 @@ struct StoredRun {
     fs::path directory;
     std::optional<int64_t> step;
     RunRecord record;
+    bool accepts_rebuilt = false;  // whether an outside plugin may be another build than the one that trained it
 };
 
 }  // namespace lathe::host

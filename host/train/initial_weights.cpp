@@ -10,6 +10,12 @@ namespace {
 
 bool names_a_file(const std::string& source) { return source.ends_with(".safetensors"); }
 
+std::optional<StoredRun> initial_run(const Experiment& experiment) {
+    const std::string& source = experiment.train.init_from;
+    if (source.empty() || names_a_file(source)) return std::nullopt;
+    return StoredRun(source);
+}
+
 // Never an earlier one in place of a damaged one, since the identity is taken without reading the weights.
 Checkpoint checkpoint_of(const StoredRun& run, bool verify_tensors) {
     const Checkpoints checkpoints(run.directory);
@@ -59,13 +65,22 @@ std::string initial_weights_hash(const Experiment& experiment) try {
 }
 
 Strings initial_tokenizer(const Experiment& experiment) {
-    const std::string& source = experiment.train.init_from;
-    if (source.empty() || names_a_file(source)) return {};
-    Strings files;
-    std::error_code absent;
-    for (const fs::path& file : fs::directory_iterator(StoredRun(source).directory / "tokenizer", absent))
-        files.push_back(file);
-    return files;
+    const std::optional<StoredRun> run = initial_run(experiment);
+    return run ? tokenizer_files(*run) : Strings();
+}
+
+void require_initial_bos_and_eos(const Session& session) try {
+    if (const auto run = initial_run(session.experiment)) require_same_bos_and_eos(*run, session.data.facts());
+} catch (const BadInput& error) {
+    session.experiment.section("train").reject("init_from", error.what());
+}
+
+void inherit_bos_and_eos(const Experiment& experiment, Record& tokens) {
+    const std::optional<StoredRun> run = initial_run(experiment);
+    if (!run || tokens.has("bos") || tokens.has("eos")) return;
+    for (const char* key : {"bos", "eos"}) {
+        if (const Value* id = run->record.tokens.find(key)) tokens.set(key, *id);
+    }
 }
 
 void load_initial_weights(const Session& session) try {

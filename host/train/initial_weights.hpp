@@ -11,6 +11,12 @@ std::string initial_weights_hash(const Experiment& experiment);
 // The files of the tokenizer that their run has kept, if any.
 Strings initial_tokenizer(const Experiment& experiment);
 
+// Refuses data whose BOS or EOS is not their model's. It is for a new run: one that has begun finishes on its data.
+void require_initial_bos_and_eos(const Session& session);
+
+// Gives a run's `tokens` their model's BOS and EOS, if its data has named neither.
+void inherit_bos_and_eos(const Experiment& experiment, Record& tokens);
+
 // Overwrites the model's variables, if the experiment asks for that.
 void load_initial_weights(const Session& session);
 

@@ -81,6 +81,7 @@ TrainingRun::TrainingRun(const Experiment& experiment, fs::path directory, const
     adopt_stored_record();
     trainer_.initialise();
     fork_point_ ? load(*fork_point_) : load_initial_weights(session_);
+    if (!record_.parent && record_.launches.empty()) require_initial_bos_and_eos(session_);
     trainer_.start();
     if (fork_point_ && !trainer_.reached_limit().empty()) {
         experiment.section("train").reject(
@@ -197,12 +198,15 @@ void TrainingRun::warn_of_changes() const {
 
 void TrainingRun::begin_launch() {
     record_.add_launch(session_, trainer_.progress.step);
+    inherit_bos_and_eos(experiment_, record_.tokens);
     warn_of_changes();
     record_.steps = trainer_.limit().steps;
     record_.diverged = false;
     keep_frozen(libraries_in_use(experiment_, session_), directory_);
     record_state("running", "");
     write_atomically(directory_ / "experiment.toml", experiment_.resolved_toml());
+    keep_tokenizer(fork_point_ ? tokenizer_files(StoredRun(record_.parent->path)) : initial_tokenizer(experiment_),
+                   directory_);
     keep_tokenizer(session_.data.facts().get("kept_files", Strings()), directory_);
     owner_->confirm();
     checkpoints_.set_aside_after(trainer_.progress.step);

@@ -97,14 +97,15 @@ TEST_CASE_FIXTURE(Rebuilt, "workers with --frozen and different builds keep each
     CHECK(Json::parse(succeed("status a --json").out)["counts"] == Json{{"finished", 3}});
 }
 
-TEST_CASE_FIXTURE(Rebuilt, "reading a run uses its copies only when told to, and warns of another build") {
+TEST_CASE_FIXTURE(Rebuilt, "reading a run uses its copies only when told to, and refuses another build") {
     succeed("run own.toml --out a --set train.steps=2");
     refuse("eval a", {"padded_text", "a/frozen"});
     environment = {"LATHE_PLUGIN_PATH=a/frozen"};
     CHECK(succeed("eval a").errors.empty());
     rebuild();
     environment = {"LATHE_PLUGIN_PATH=plugins"};
-    CHECK_CONTAINS(succeed("eval a").errors, "is not the build that trained this run");
+    refuse("eval a", {"is not the build that trained a", "--accept-rebuilt"});
+    succeed("eval a --accept-rebuilt");
 }
 
 TEST_SUITE_END();
