@@ -23,8 +23,10 @@ def compare_with_their_back_end(folder, run, pretrained):
     manager = TaskManager(include_path=folder / "tasks", include_defaults=False)
     # Its fp32 softmax drops the tail of GPT-2's vocabulary, which adds up to 0.03 over a long document.
     back_end = HFLM(pretrained, device="cpu", dtype="float32", softmax_dtype="float64")
-    theirs = lm_eval.simple_evaluate(back_end, tasks=NAMES, task_manager=manager)
     for name in NAMES:
+        # By default it scores a second BOS after its prefix token, where the tokenizer adds one.
+        back_end.add_bos_token = False if name == "local_perplexity" else None
+        theirs = lm_eval.simple_evaluate(back_end, tasks=[name], task_manager=manager)
         [path] = folder.glob(f"{run}/scores/*{name}*.json")
         scores = json.loads(path.read_text())["scores"]
         assert {score["metric"]: score["value"] for score in scores} == pytest.approx(
@@ -41,7 +43,8 @@ def compare_with_their_back_end(folder, run, pretrained):
             for each in (samples, theirs["samples"][name])
         )
         if name == "local_generation":
-            assert ours == expected
+            # It decodes the new tokens on their own, and so loses the space before a whole word.
+            assert ours == expected or ours == [text and " " + text for text in expected]
             assert any(ours)
             continue
         error = np.abs(np.array(ours, float) - np.array(expected, float)).max()
@@ -100,7 +103,7 @@ def test_gpt2_gives_the_logits_and_the_wikitext_loss_of_transformers(gpt2):
     # Later logits reach 300, where transformers' own fp32 is more than 1e-3 from the truth.
     assert own < max(1e-3, 3 * other)
 
-    ours = json.loads(lathe(gpt2, "eval", "gpt2", "--data", path, "--json").stdout)
+    ours = json.loads(lathe(gpt2, "eval", "gpt2", "--data", path, "--json", "--batches", len(ids) // 2048).stdout)
     windows = ids.unfold(0, 1025, 1024)
     losses = [cross_entropy(model(each[None, :-1]).logits[0].double(), each[1:]).item() for each in windows]
     print(f"loss {ours['val_loss']:.7f} against {np.mean(losses):.7f}, over {ours['val_tokens']} tokens")

@@ -80,7 +80,6 @@ def test_an_export_takes_the_tokenizer_and_says_what_it_leaves(tmp_path):
     [
         (["model.experts=2", "router.type=sinkhorn"], 'router.type = "sinkhorn" has no equal'),
         (["model.experts=2", "router.score=sigmoid"], "router.score"),
-        (["model.window=8"], "model.window = 8"),
         (["model={type='gpt', layers=1, width=32, heads=1, activation='swiglu'}"], "model.activation"),
         (["objective.type=masked"], "[objective]"),
     ],
@@ -114,15 +113,15 @@ def test_what_transformers_saves_in_bf16_shards_imports(tmp_path, config):
     ("settings", "tensors", "phrase"),
     [
         ({"model_type": "qwen2"}, {}, 'model_type = "qwen2"'),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, {}, "rope_scaling"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 8}}, {}, "rope_scaling"),
         ({"attention_bias": True}, {}, "attention_bias = true"),
         ({"head_dim": 16}, {}, "head_dim = 16"),
         ({"quantization_config": {"bits": 4}}, {}, "quantization_config"),
         ({"hidden_size": "32"}, {}, "hidden_size"),
         ({"num_hidden_layers": 3}, {}, "lacks the tensor model.layers.2"),
-        ({"num_hidden_layers": 1}, {}, "the tensor model.layers.1"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, {}, "remote code"),
         ({"intermediate_size": 40}, {}, "gate_proj.weight, which is F32[48, 32]"),
-        ({"tie_word_embeddings": True}, {}, "lm_head.weight is not the embedding"),
+        ({"transformers_weights": "pytorch_model.bin"}, {}, "must name safetensors"),
         ({}, {"model.norm.weight": torch.ones(32, dtype=torch.int8)}, "model.norm.weight, which is I8"),
     ],
 )

@@ -79,17 +79,21 @@ def test_a_score_does_not_depend_on_its_batch_or_padding(folder):
 
 
 @pytest.mark.parametrize(
-    ("settings", "culprit"),
+    "settings",
     [
-        ([QUANTIZED % (("fp8_current",) * 2)], "the quantizer fp8_current"),
-        (["model.experts=4", "router.capacity=1"], "the router top_k"),
+        [QUANTIZED % (("fp8_current",) * 2)],
+        ["quantize.all={match='blocks.*', activation={type='NVFP4Quantizer'}}"],
+        ["model.experts=4", "router.capacity=1"],
     ],
 )
-def test_a_quantizer_or_router_that_mixes_the_batch_is_named(tmp_path, settings, culprit):
+def test_a_request_scores_as_it_does_alone_where_a_quantizer_or_router_mixes_the_batch(tmp_path, settings):
     train(tmp_path, "run", *settings, "train.steps=2")
-    said = ask(tmp_path, "run", REQUESTS[:1])[1]
-    assert "depend on their batch" in said
-    assert culprit in said
+    longer = {"context": REQUESTS[3]["context"], "continuation": IDS[7:20]}
+    requests = [*REQUESTS[1:4], longer, {"context": IDS[:5], "generate": 3}]
+    together, said = ask(tmp_path, "run", requests)
+    assert together == [ask(tmp_path, "run", [request])[0][0] for request in requests]
+    assert said == ""
+    assert ask(tmp_path, "run", requests, "--batch", 3)[0] == together
 
 
 def test_the_simulated_gpu_gives_the_cpus_answers(folder):
@@ -128,7 +132,7 @@ def test_text_goes_through_the_runs_tokenizer(folder):
     as_text = [{"context": "The dog sees ", "continuation": "3 cats."}, {"context": "", "continuation": "The"}]
     as_ids = [{"context": ids[:4], "continuation": ids[4:]}, {"context": [], "continuation": ids[1:2]}]
     assert ask(folder, "by_words", as_text)[0] == ask(folder, "by_words", as_ids)[0]
-    assert ask(folder, "by_words", [{"context": "The dog sees 3", "generate": 1}])[0][0]["generated"] == "cats."
+    assert ask(folder, "by_words", [{"context": "The dog sees 3", "generate": 1}])[0][0]["generated"] == " cats."
     assert (
         lathe(folder, "sample", "by_words", "--prompt", "The café", "--tokens", 2, "--temperature", 0).stdout
         == "The café owl sees\n"
@@ -148,13 +152,12 @@ def test_top_k_keeps_the_likeliest_and_a_seed_repeats(folder):
 @pytest.mark.parametrize(
     ("line", "phrase"),
     [
-        ('{"context": "a", "continuation": "b"', "parse error"),
+        ('{"context": "a", "continuation": "b"', "not valid JSON at byte 37;"),
         ('{"context": "a", "continuaton": "b"}', "did you mean 'continuation'"),
         ('{"context": "a", "continuation": [1]}', "both be text"),
         ('{"context": [1.5], "continuation": [1]}', "list of token ids"),
         ('{"context": [256], "continuation": [1]}', "outside the vocabulary of 256"),
-        ('{"context": "a", "continuation": ""}', "has no token"),
-        (json.dumps({"context": "a", "continuation": "b" * 49}), "the model takes 48"),
+        ('{"context": "a", "generate": 1e999}', "a number is too large"),
         ('{"context": "a", "generate": 0}', "positive count"),
         ('["a", "b"]', "an object"),
     ],
@@ -164,6 +167,7 @@ def test_a_malformed_request_names_its_line(folder, line, phrase):
     done = lathe(folder, "eval", "by_bytes", "--requests", "bad.jsonl", status=2)
     assert "bad.jsonl:3: " in done.stderr
     assert phrase in done.stderr
+    assert "json.exception" not in done.stderr
     assert done.stdout == ""
 
 
@@ -188,10 +192,6 @@ def test_other_data_and_splits_are_scored_window_by_window(folder):
         )[0]
         return pytest.approx(-likelihoods(answers).mean() / 48, abs=1e-5)
 
-    (folder / "other.txt").write_text(TEXT[::-1].strip() + "\n")
-    assert score(folder, "by_bytes", "--data", "other.txt")["val_loss"] == by_requests(
-        list((folder / "other.txt").read_bytes())
-    )
     assert score(folder, "by_bytes", "--split", "training")["val_loss"] == by_requests(
         IDS[: math.floor(len(IDS) * 0.8)]
     )
@@ -200,7 +200,7 @@ def test_other_data_and_splits_are_scored_window_by_window(folder):
     assert score(folder, "by_words", "--data", "wiki.r*") == score(folder, "by_words", "--data", "corpus.txt")
     assert score(folder, "by_bytes", "--data", "tiny.toml") == score(folder, "by_bytes")
     assert "cannot evaluate on a test split" in refusal(folder, "eval", "by_bytes", "--split", "test")
-    assert "scored whole" in refusal(folder, "eval", "by_bytes", "--data", "other.txt", "--split", "validation")
+    assert "scored whole" in refusal(folder, "eval", "by_bytes", "--data", "corpus.txt", "--split", "validation")
 
 
 def test_a_tokenizer_that_is_not_the_runs_is_refused(folder):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
+import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
@@ -17,7 +18,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from ..errors import BadInput
 from ..trained.run import StoredRun, program
-from ..trained.text import RunText
+from ..trained.text import RunText, Split
 
 Message = dict[str, Any]
 
@@ -27,7 +28,7 @@ class LatheLM(TemplateLM):
         """`flags` are those of `lathe eval`, such as --no-quantizers."""
         super().__init__()
         self._run = StoredRun(run)
-        self._text = RunText(self._run, tokenizer)
+        self.text = RunText(self._run, tokenizer)
         self._command = [
             program(),
             "eval",
@@ -55,25 +56,40 @@ class LatheLM(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return self._text.first_token
+        return self.text.first_token if self.text.eos is None else self.text.eos
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.text.first_token
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._text.encode(string, with_bos=add_special_tokens is not False)
+        return self.text.encode(string, with_bos=add_special_tokens is not False)
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        splits: list[Split] = [self.text.encode_pair(*request.args) for request in requests]
+        scores = self._loglikelihood_tokens([(None, split.context, split.continuation) for split in splits])
+        # As in `lathe eval --requests`, "hand" + "s" scores P(hands) / (P(hands) + P(hand)).
+        merged = [index for index, split in enumerate(splits) if split.replaced]
+        replaced = self._score([(splits[index].context, splits[index].replaced) for index in merged])
+        for index, answer in zip(merged, replaced, strict=True):
+            own, greedy = scores[index]
+            scores[index] = (own - float(np.logaddexp(own, answer["log_likelihood"])), greedy)
+        return scores
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **_: Any
     ) -> list[tuple[float, bool]]:
-        answers = self._ask([{"context": context, "continuation": rest} for _, context, rest in requests])
+        answers = self._score([(context, continuation) for _, context, continuation in requests])
         self.contexts_cut += sum(answer["cut"] > 0 for answer in answers)
-        if any(answer["log_likelihood"] is None for answer in answers):
-            raise OSError(f"{self._run} gives a log-likelihood that is not finite")
         return [(answer["log_likelihood"], answer["greedy"]) for answer in answers]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        # The prefix token already is the BOS. The harness's own back end adds a second, and scores it.
+        texts = [self.text.encode(request.args[0], with_bos=False) for request in requests]
         windows: list[Any] = [
             (index, *make_disjoint_window(window))
-            for index, request in enumerate(requests)
-            for window in get_rolling_token_windows(self.tok_encode(request.args[0]), self.eot_token_id, self.length, 1)
+            for index, ids in enumerate(texts)
+            for window in get_rolling_token_windows(ids, self.prefix_token_id, self.length, 1)
         ]
         parts: list[list[float]] = [[] for _ in requests]
         for (index, _, _), (log_likelihood, _) in zip(windows, self._loglikelihood_tokens(windows), strict=True):
@@ -81,13 +97,19 @@ class LatheLM(TemplateLM):
         return [math.fsum(each) for each in parts]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        generations = [Generation(self._text, self.length, *request.args) for request in requests]
+        generations = [Generation(self.text, self.length, *request.args) for request in requests]
         self.contexts_cut += sum(generation.was_cut for generation in generations)
         while live := [generation for generation in generations if not generation.is_done()]:
             answers = self._ask([{"context": each.context + each.made, "generate": 1} for each in live])
             for generation, answer in zip(live, answers, strict=True):
                 generation.made += answer["generated"]
         return [generation.result() for generation in generations]
+
+    def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[Message]:
+        answers = self._ask([{"context": context, "continuation": continuation} for context, continuation in pairs])
+        if any(answer["log_likelihood"] is None for answer in answers):
+            raise OSError(f"{self._run} gives a log-likelihood that is not finite")
+        return answers
 
     def _pass_on_warnings(self) -> None:
         self._said.seek(0)
@@ -97,6 +119,8 @@ class LatheLM(TemplateLM):
         self.warnings += [line.removeprefix("warning: ") for line in said.splitlines()]
 
     def _ask(self, requests: list[Message]) -> list[Message]:
+        if not requests:
+            return []
         if self._server is None:
             self._server = subprocess.Popen(
                 self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._said, text=True
@@ -122,17 +146,22 @@ class Generation:
         for key, value in given.items():
             if value and key not in ("temperature", "top_k", "top_p") and (key, value) != ("num_beams", 1):
                 raise BadInput(f"the task asks to generate with {key} = {value}, and Lathe generates only greedily")
-        if self._most >= length:
-            raise BadInput(f"the task generates up to {self._most} tokens, and the model takes {length} in all")
         ids = text.encode(context) or [text.first_token]
-        self.context, self.was_cut = ids[self._most - length :], len(ids) > length - self._most
+        # The harness keeps room for all that may be generated. Where there is none, the window slides instead.
+        room = length - self._most if self._most < length else length
+        self.context, self.was_cut = ids[-room:], len(ids) > room
         self.made: list[int] = []
 
     def is_done(self) -> bool:
-        if len(self.made) >= self._most or self.made[-1:] == [self._text.eos]:
+        if len(self.made) >= self._most or self._has_ended():
             return True
-        so_far = self._text.decode(self.made)
+        so_far = self._text.decode(self.made, after=self.context)
         return any(stop in so_far for stop in self._stops if stop)
 
     def result(self) -> str:
-        return str(postprocess_generated_text(self._text.decode(self.made, with_special=False), self._stops, None))
+        made = self.made[:-1] if self._has_ended() else self.made
+        words = self._text.decode(made, after=self.context, with_special=False)
+        return str(postprocess_generated_text(words, self._stops, None))
+
+    def _has_ended(self) -> bool:
+        return bool(self.made) and self.made[-1] in self._text.stop_ids

@@ -1,21 +1,21 @@
 """The command line of `lathe export`."""
 
 import argparse
-import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from ..errors import BadInput, exit_status_of, warn
 from ..trained.run import StoredRun
 from ..trained.text import RunText, tokenizer_of
 from . import bert, gpt2, llama
 from .family import Array, Link, Settings
-from .folders import published_as, require_absent
-from .tokenizer_files import tokenizer_files
+from .folders import published_as, require_absent, write_file
+from .tokenizer_files import json_bytes, kept_settings, tokenizer_files
 
 CONFIGS = {"llama": llama.config_of, "gpt": gpt2.config_of, "crammed_bert": bert.config_of}
 LINKS = {"llama": llama.links, "gpt": gpt2.links}
@@ -23,7 +23,8 @@ LINKS = {"llama": llama.links, "gpt": gpt2.links}
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        prog="lathe export", description="Writes a run as a Hugging Face Llama, Mixtral, GPT-2 or crammed BERT."
+        prog="lathe export",
+        description="Writes a run as a Hugging Face Llama, Mistral, Mixtral, GPT-2 or crammed BERT.",
     )
     parser.add_argument("run", metavar="RUN", help="a run directory, or RUN:STEP")
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the folder to create")
@@ -42,12 +43,13 @@ def export(run: StoredRun, out: Path, tokenizer: str | None) -> None:
         raise BadInput(f"the model '{kind}' with this [objective] has no equal in transformers")
     weights = load_file(run.verified_weights())
     _add_sizes(settings, weights)
-    config = CONFIGS[kind](settings, run.length)
-    config.update(dtype="float32", bos_token_id=run.bos, eos_token_id=run.eos)
-    documents = {"config.json": config}
+    config = _config(run, settings)
+    kept = kept_settings(run, tokenizer)
+    files = {"config.json": json_bytes(config)}
     if run.reads_bytes or tokenizer_of(run, tokenizer):
-        documents |= tokenizer_files(run, RunText(run, tokenizer), settings.get("objective"))
+        files |= tokenizer_files(run, RunText(run, tokenizer), kept, settings.get("objective"))
     else:
+        files |= {name: content for name, content in kept.items() if name == "generation_config.json"}
         warn(f"{run.directory} has kept no tokenizer, so the export has none; --tokenizer adds one")
     _say_what_is_left_behind(settings)
 
@@ -57,15 +59,21 @@ def export(run: StoredRun, out: Path, tokenizer: str | None) -> None:
         if kind in LINKS
         else {f"bert.{name}": own[name] for name in own}
     )
+    if kind == "crammed_bert":
+        files[bert.MODEL_FILE.name] = bert.MODEL_FILE.read_bytes()
     with published_as(out) as folder:
-        folder.mkdir()
-        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-        for name, content in documents.items():
-            (folder / name).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        write_file(folder / "model.safetensors", tensors, out / "model.safetensors")
+        for name, content in files.items():
+            write_file(folder / name, content, out / name)
         shutil.copymode(folder / "config.json", folder / "model.safetensors")  # the library writes for its owner alone
-        if kind == "crammed_bert":
-            shutil.copy(bert.MODEL_FILE, folder)
     print(f"Wrote step {run.step} to {out}, as {config['architectures'][0]}")
+
+
+def _config(run: StoredRun, settings: Settings) -> dict[str, Any]:
+    published = run.published
+    config = CONFIGS[settings["model"]["type"]](settings, max(run.length, published.length if published else 0))
+    config.update(dtype="float32", bos_token_id=run.bos, eos_token_id=run.eos)
+    return config | (published.config if published else {})
 
 
 def _add_sizes(settings: Settings, weights: dict[str, Array]) -> None:

@@ -49,18 +49,23 @@ class Config:
             raise self.refusal(key, "it must be a positive whole number")
         return value
 
-    def amount(self, key: str, default: float) -> float:
+    def amount(self, key: str, default: float | None = None) -> float:
         value = default if self.values.get(key) is None else self.values[key]
-        if type(value) not in (int, float) or not 0 <= value < float("inf"):
+        if value is None or type(value) not in (int, float) or not 0 <= value < float("inf"):
             raise self.refusal(key, "it must be a number that is not negative")
         return float(value)
 
     def choice(self, key: str, *allowed: object) -> Any:
-        """The first is what an absent key means."""
-        value = self.values.get(key, allowed[0])
+        """The first is what an absent key or null means."""
+        value = allowed[0] if self.values.get(key) is None else self.values[key]
         if value not in allowed:
             raise self.refusal(key, f"Lathe has only {' or '.join(json.dumps(each) for each in allowed)}")
         return value
+
+    def fill_in(self, defaults: Mapping[str, object], aliases: Mapping[str, str]) -> None:
+        """What the model's class in transformers gives for absent keys, and the other names that it takes for keys."""
+        renamed = {key: self.values[alias] for alias, key in aliases.items() if alias in self.values}
+        self.values = {**defaults, **self.values, **renamed}
 
     def leave_behind(self, key: str) -> None:
         if self.values.get(key):

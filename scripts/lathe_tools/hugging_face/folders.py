@@ -6,7 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
 from ..errors import BadInput
+from .family import Array
 
 
 def require_absent(out: Path) -> None:
@@ -26,3 +30,15 @@ def published_as(out: Path) -> Iterator[Path]:
         yield Path(aside.name) / "whole"
         require_absent(out)
         (Path(aside.name) / "whole").rename(out)
+
+
+def write_file(path: Path, content: bytes | dict[str, Array], shown_as: Path) -> None:
+    """Bytes, or tensors as safetensors. An error names `shown_as`, since the temporary path means nothing to a user."""
+    try:
+        path.parent.mkdir(exist_ok=True)
+        if isinstance(content, bytes):
+            path.write_bytes(content)
+        else:
+            save_file(content, path, metadata={"format": "pt"})
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"cannot write {shown_as}: {getattr(error, 'strerror', None) or error}") from error

@@ -1,12 +1,17 @@
 """GPT-2, which is our `gpt`."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from ..errors import warn
 from .family import Config, Link, Settings, no_equal
 
-ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu": "gelu"}
+BASE_MODEL, EMBEDDING = "transformer.", "transformer.wte.weight"
+DEFAULTS = {"vocab_size": 50257, "n_embd": 768, "n_layer": 12, "n_head": 12}
+ALIASES = {"hidden_size": "n_embd", "max_position_embeddings": "n_positions"}
+ALIASES |= {"num_attention_heads": "n_head", "num_hidden_layers": "n_layer"}
+TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")
+ACTIVATIONS = dict.fromkeys(TANH_GELUS, "gelu_tanh") | dict.fromkeys(("gelu", "gelu_python"), "gelu")
 
 
 def config_of(settings: Settings, length: int) -> dict[str, Any]:
@@ -34,6 +39,7 @@ def config_of(settings: Settings, length: int) -> dict[str, Any]:
 
 
 def settings_of(config: Config) -> tuple[Settings, int]:
+    config.fill_in(DEFAULTS, ALIASES)
     config.choice("scale_attn_weights", True)
     for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
         config.choice(key, False)
@@ -58,11 +64,9 @@ def settings_of(config: Config) -> tuple[Settings, int]:
     return {"model": model}, model["positions"]
 
 
-def links(model: dict[str, Any], present: Collection[str] = ()) -> Iterator[Link]:
-    # OpenAI's own files have no prefix.
-    root = "" if "wte.weight" in present else "transformer."
-    width, hidden = model["width"], model["hidden"]
-    yield Link("embed.weight", {root + "wte.weight": (model["vocab"], width)})
+def links(model: dict[str, Any], present: Container[str] = ()) -> Iterator[Link]:
+    root, width, hidden = BASE_MODEL, model["width"], model["hidden"]
+    yield Link("embed.weight", {EMBEDDING: (model["vocab"], width)})
     yield Link("positions.weight", {root + "wpe.weight": (model["positions"], width)})
     if not model["tied"]:
         yield Link("head.weight", {"lm_head.weight": (model["vocab"], width)})

@@ -1,12 +1,26 @@
-"""Llama and Mixtral, which are both our `llama`."""
+"""Llama, Mistral, Mixtral and Phi-3, which are all our `llama`."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
 from ..errors import warn
 from .family import Array, Config, Link, Settings, no_equal
+from .rope import rope_config, rope_settings
+
+BASE_MODEL, EMBEDDING = "model.", "model.embed_tokens.weight"
+# What each model_type's class in transformers gives for an absent key.
+_LLAMA = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
+_LLAMA |= {"num_attention_heads": 32, "max_position_embeddings": 2048}
+_MISTRAL = _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_PHI3 = {"vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192, "max_position_embeddings": 4096}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": _LLAMA,
+    "mistral": _MISTRAL | {"sliding_window": 4096},
+    "mixtral": {**_MISTRAL, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    "phi3": {**_LLAMA, **_PHI3, "rms_norm_eps": 1e-5},
+}
 
 
 def config_of(settings: Settings, length: int) -> dict[str, Any]:
@@ -23,16 +37,15 @@ def config_of(settings: Settings, length: int) -> dict[str, Any]:
         "hidden_act": "silu",
         "max_position_embeddings": length,
         "rms_norm_eps": model["norm_epsilon"],
-        "rope_theta": model["rope_base"],
+        **rope_config(model),
         "tie_word_embeddings": model["tied"],
     }
     window = model["window"] if 0 < model["window"] < length else None
     if model["document_mask"]:
         warn("model.document_mask is left behind: the export gives the run's logits only within one document")
     if not model["experts"]:
-        if window:
-            raise no_equal("model.window", window, "Llama")
-        return config
+        mistral = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": window}
+        return config | mistral if window else config
     router = settings["router"]
     for key, usual in {"type": "top_k", "score": "softmax", "gate_scale": 1, "capacity": 0}.items():
         if router[key] != usual:
@@ -48,44 +61,38 @@ def config_of(settings: Settings, length: int) -> dict[str, Any]:
 
 def settings_of(config: Config) -> tuple[Settings, int]:
     """With the longest sequence that it was made for."""
-    mixture = config.values["model_type"] == "mixtral"
+    kind = config.values["model_type"]
+    mixture = kind == "mixtral"
+    config.fill_in(DEFAULTS[kind], {"num_experts": "num_local_experts"})
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
     config.choice("hidden_act", "silu", "swish")
     config.choice("head_dim", None, width // heads)
-    config.choice("partial_rotary_factor", 1, None)
     for key in ("attention_bias", "mlp_bias"):
         config.choice(key, False)
-    for key in ("attention_dropout", "router_jitter_noise", "output_router_logits"):
+    for key in ("attention_dropout", "resid_pdrop", "router_jitter_noise", "output_router_logits"):
         config.leave_behind(key)
-    for key in ("rope_scaling", "rope_parameters"):
-        rope = config.values.get(key) or {}
-        if not isinstance(rope, dict) or any(
-            value != "default" for name, value in rope.items() if name != "rope_theta"
-        ):
-            raise config.refusal(key, "Lathe has only the plain rotary embedding")
-        config.values |= rope
     model = {
         "type": "llama",
         "vocab": config.count("vocab_size"),
         "layers": config.count("num_hidden_layers"),
         "width": width,
         "heads": heads,
-        "kv_heads": config.count("num_key_value_heads", 8 if mixture else heads),
+        "kv_heads": config.count("num_key_value_heads", heads),
         "hidden": config.count("intermediate_size"),
         "experts": config.count("num_local_experts", 8) if mixture else 0,
-        "window": config.count("sliding_window", 0) if mixture else 0,
+        "window": 0 if kind == "llama" else config.count("sliding_window", 0),
         "tied": config.choice("tie_word_embeddings", False, True),
-        "rope_base": config.amount("rope_theta", 1e6 if mixture else 1e4),
-        "norm_epsilon": config.amount("rms_norm_eps", 1e-5 if mixture else 1e-6),
+        **rope_settings(config),
+        "norm_epsilon": config.amount("rms_norm_eps", 1e-6),
     }
     router = {"router": {"type": "top_k", "k": config.count("num_experts_per_tok", 2)}} if mixture else {}
-    return {"model": model, **router}, config.count("max_position_embeddings", 2048)
+    return {"model": model, **router}, config.count("max_position_embeddings")
 
 
-def links(model: dict[str, Any], present: Collection[str] = ()) -> Iterator[Link]:
+def links(model: dict[str, Any], present: Container[str] = ()) -> Iterator[Link]:
     """`present` holds the names in a file that is being read."""
     width, table = model["width"], (model["vocab"], model["width"])
-    yield Link("embed.weight", {"model.embed_tokens.weight": table})
+    yield Link("embed.weight", {EMBEDDING: table})
     yield Link("norm.weight", {"model.norm.weight": (width,)})
     if not model["tied"]:
         yield Link("head.weight", {"lm_head.weight": table})
@@ -93,13 +100,13 @@ def links(model: dict[str, Any], present: Collection[str] = ()) -> Iterator[Link
         ours, theirs = f"blocks.{layer}.", f"model.layers.{layer}."
         yield Link(ours + "attn_norm.weight", {theirs + "input_layernorm.weight": (width,)})
         yield Link(ours + "mlp_norm.weight", {theirs + "post_attention_layernorm.weight": (width,)})
-        yield _qkv(model, ours, theirs)
+        yield _qkv(model, ours, theirs, present)
         yield Link(ours + "out.weight", {theirs + "self_attn.o_proj.weight": (width, width)})
-        yield from _experts(model, ours, theirs, present) if model["experts"] else _mlp(model, ours, theirs)
+        yield from (_experts if model["experts"] else _mlp)(model, ours, theirs, present)
 
 
-def _qkv(model: dict[str, Any], ours: str, theirs: str) -> Link:
-    """We turn a head's adjacent channels together, and they turn channel i with channel i + size / 2."""
+def _qkv(model: dict[str, Any], ours: str, theirs: str, present: Container[str]) -> Link:
+    """Our RoPE pairs a head's adjacent channels, and theirs pairs channel i with channel i + size / 2."""
     width, size = model["width"], model["width"] // model["heads"]
     keys = (model["kv_heads"] or model["heads"]) * size
 
@@ -110,23 +117,26 @@ def _qkv(model: dict[str, Any], ours: str, theirs: str) -> Link:
         q, k, v = np.split(whole, [width, width + keys])
         return [regrouped(q, size // 2), regrouped(k, size // 2), v]
 
+    def inward(parts: list[Array]) -> Array:
+        q, k, v = np.split(np.vstack(parts), [width, width + keys])
+        return np.vstack([regrouped(q, 2), regrouped(k, 2), v])
+
     shapes = {f"{theirs}self_attn.{part}_proj.weight": (width if part == "q" else keys, width) for part in "qkv"}
-    return Link(
-        ours + "qkv.weight",
-        shapes,
-        outward,
-        lambda qkv: np.vstack([regrouped(qkv[0], 2), regrouped(qkv[1], 2), qkv[2]]),
-    )
+    if (fused := theirs + "self_attn.qkv_proj.weight") in present:  # as Phi-3 has them
+        shapes = {fused: (width + 2 * keys, width)}
+    return Link(ours + "qkv.weight", shapes, outward, inward)
 
 
-def _mlp(model: dict[str, Any], ours: str, theirs: str) -> Iterator[Link]:
+def _mlp(model: dict[str, Any], ours: str, theirs: str, present: Container[str]) -> Iterator[Link]:
     width, hidden = model["width"], model["hidden"]
     halves = {f"{theirs}mlp.{half}_proj.weight": (hidden, width) for half in ("gate", "up")}
+    if (fused := theirs + "mlp.gate_up_proj.weight") in present:
+        halves = {fused: (2 * hidden, width)}
     yield Link(ours + "gate_up.weight", halves, lambda whole: np.split(whole, 2), np.vstack)
     yield Link(ours + "down.weight", {theirs + "mlp.down_proj.weight": (width, hidden)})
 
 
-def _experts(model: dict[str, Any], ours: str, theirs: str, present: Collection[str]) -> Iterator[Link]:
+def _experts(model: dict[str, Any], ours: str, theirs: str, present: Container[str]) -> Iterator[Link]:
     count, width, hidden = model["experts"], model["width"], model["hidden"]
     if theirs + "mlp.experts.gate_up_proj" in present:  # as transformers 5 holds them in memory
         yield Link(ours + "router.weight", {theirs + "mlp.gate.weight": (count, width)})

@@ -11,6 +11,7 @@ import xxhash
 
 from ..documents import Document, read_document
 from ..errors import BadInput
+from .published import read_published
 
 
 def program() -> str:
@@ -33,6 +34,7 @@ class StoredRun:
         self.vocab, self.length = tokens.field("vocab", int), tokens.field("length", int)
         self.bos, self.eos = tokens.optional("bos", int), tokens.optional("eos", int)
         self.reads_bytes = bool(tokens.optional("bytes", bool))
+        self.published = read_published(self.directory / "tokenizer")
 
         names = (path.name.removeprefix("step-") for path in self.directory.glob("checkpoints/step-*"))
         steps = sorted(int(name) for name in names if name.isdecimal())
@@ -52,9 +54,14 @@ class StoredRun:
         except tomllib.TOMLDecodeError as error:
             raise BadInput(f"{path} is damaged: {error}") from error
 
+    def weights_checksum(self) -> str | None:
+        """As the checkpoint has recorded it."""
+        state = read_document(self.directory / f"checkpoints/step-{self.step}/state.json")
+        return state.text_map("checksums").get("model.safetensors")
+
     def verified_weights(self) -> Path:
         path = self.directory / f"checkpoints/step-{self.step}/model.safetensors"
-        expected = read_document(path.with_name("state.json")).text_map("checksums").get(path.name)
+        expected = self.weights_checksum()
         digest = xxhash.xxh3_64()
         with path.open("rb") as file:
             while chunk := file.read(1 << 20):

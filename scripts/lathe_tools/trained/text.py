@@ -2,10 +2,13 @@
 
 import json
 from contextlib import suppress
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from ..errors import BadInput
 from ..prepare.tokenizer import Tokenizer, byte_level_definition
+from ..prepare.tokenizer_config import CONFIG_FILES
+from .published import FILE_NAME
 from .run import StoredRun
 
 # The most ids by which a vocabulary is rounded up beyond its tokenizer's.
@@ -21,7 +24,11 @@ def definition_of_bytes() -> dict[str, Any]:
 
 def tokenizer_of(run: StoredRun, named: str | None) -> Tokenizer | None:
     """The one that the run has kept, or else the one that the user names. A run that reads bytes has none."""
-    kept = sorted(path for path in run.directory.glob("tokenizer/*.json") if not path.stem.endswith("added_tokens"))
+    kept = [
+        path
+        for path in sorted(run.directory.glob("tokenizer/*.json"), key=lambda path: (path.stem != "tokenizer", path))
+        if path.name not in (*CONFIG_FILES, FILE_NAME) and not path.stem.endswith("added_tokens")
+    ]
     own = Tokenizer(str(kept[0]), "the file") if kept else None
     if named is None:
         return own
@@ -43,37 +50,55 @@ def _merges(tokenizer: Tokenizer) -> list[str]:
     return [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
 
 
+class Split(NamedTuple):
+    """A request as ids. "a hand" + "s" gives [a], [hands] and [hand]."""
+
+    context: list[int]
+    continuation: list[int]
+    replaced: list[int]  # the last ids of the context on its own, where the continuation has merged with them
+
+
 class RunText:
     def __init__(self, run: StoredRun, named: str | None = None) -> None:
-        self._tokenizer = tokenizer_of(run, named)
-        if self._tokenizer is None and not run.reads_bytes:
+        self.tokenizer = tokenizer_of(run, named)
+        if self.tokenizer is None and not run.reads_bytes:
             raise BadInput(f"{run.directory} has kept no tokenizer; name it with --tokenizer")
-        self.bos, self.eos = run.bos, run.eos
-        if self._tokenizer and self.eos is None:
+        self.bos, self.eos = run.bos, run.eos  # what is added around a document
+        if self.tokenizer and self.eos is None:
             with suppress(BadInput):
-                self.eos = self._tokenizer.compiled.token_to_id(self._tokenizer.usual_mark("--eos"))
-        marks = (self.bos, self.eos, ord("\n") if run.reads_bytes else 0)
-        self.first_token = next(mark for mark in marks if mark is not None)
+                self.eos = self.tokenizer.compiled.token_to_id(self.tokenizer.usual_mark("--eos"))
+        published = run.published
+        choices = (self.bos, published.bos if published else None, self.eos, ord("\n") if run.reads_bytes else 0)
+        self.first_token = next(token for token in choices if token is not None)  # replaces an empty context
+        self.stop_ids = {token for token in (self.eos, *(published.eos if published else ())) if token is not None}
 
     def encode(self, text: str, with_bos: bool = True) -> list[int]:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             ids = list(text.encode())
         else:
-            ids = self._tokenizer.compiled.encode(text, add_special_tokens=False, padding=None, truncation=None).ids
+            ids = self.tokenizer.compiled.encode(text, add_special_tokens=False, padding=None, truncation=None).ids
         return [self.bos, *ids] if with_bos and self.bos is not None and ids[:1] != [self.bos] else list(ids)
 
-    def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+    def encode_pair(self, context: str, continuation: str) -> Split:
         """As lm-eval does: both are encoded together, and a space between them belongs to the continuation."""
         if not context:
-            return [self.first_token], self.encode(continuation, with_bos=False)
-        ids = self.encode(context.rstrip() if continuation else context)
-        return ids, self.encode(context + continuation)[len(ids) :]
+            ids = self.encode(continuation, with_bos=False)
+            spells_bos = self.tokenizer is not None and len(ids) > 1 and ids[0] == self.first_token
+            return Split([self.first_token], ids[1:] if spells_bos else ids, [])
+        alone, whole = self.encode(context.rstrip() if continuation else context), self.encode(context + continuation)
+        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(alone, whole, strict=False))))
+        return Split(whole[:shared] or [self.first_token], whole[shared:], alone[shared:])
 
-    def decode(self, ids: list[int], with_special: bool = True) -> str:
-        if self._tokenizer is None:
+    def decode(self, ids: list[int], after: list[int], with_special: bool = True) -> str:
+        """The text that `ids` add to `after`. On their own, they would lose a leading space to some decoders."""
+        if self.tokenizer is None:
             return bytes(ids).decode(errors="replace")
-        return str(self._tokenizer.compiled.decode(ids, skip_special_tokens=not with_special))
+        before, whole = (
+            str(self.tokenizer.compiled.decode(each, skip_special_tokens=not with_special))
+            for each in (after, after + ids)
+        )
+        return whole[len(before) :]
 
     def definition(self) -> dict[str, Any]:
         """The content of a tokenizer.json."""
-        return dict(json.loads(self._tokenizer.definition)) if self._tokenizer else definition_of_bytes()
+        return dict(json.loads(self.tokenizer.definition)) if self.tokenizer else definition_of_bytes()
