@@ -6,8 +6,13 @@ import shutil
 from statistics import fmean
 
 import pytest
-from commands import BUILD, TEXT, TINY, lathe, metrics, refusal, train
+from commands import BUILD, TEXT, TINY, ask, lathe, metrics, refusal, train
 from tasks import write_tasks
+
+from lathe_tools.harness.model import LatheLM
+from lathe_tools.harness.stored import builds_named_in, scores_of
+from lathe_tools.harness.tasks import Manager, Suite
+from lathe_tools.trained.run import StoredRun
 
 
 def test_a_grids_scores_are_kept_and_reported_beside_the_loss(tmp_path):
@@ -56,3 +61,48 @@ def test_another_length_is_scored_and_a_rebuilt_plugin_is_not(tmp_path):
         lathe(tmp_path, *command, *more, plugins="run/frozen") for more in ([], ["--set", "data.length=8"])
     )
     assert usual.stdout != shorter.stdout
+
+
+def test_a_stored_score_is_shown_only_for_what_made_it(tmp_path, monkeypatch):
+    train(tmp_path, "run", "train.steps=2")
+    train(tmp_path, "other", "train.steps=2", "seed=5")
+    (tmp_path / "tasks").mkdir()
+    files = {name: str(tmp_path / f"{name}.jsonl") for name in ("test", "train")}
+    source = {"data_files": files, "cache_dir": str(tmp_path / "cache")}
+    (tmp_path / "tasks/mine.yaml").write_text(
+        f"task: mine\ndataset_path: json\ndataset_kwargs: {json.dumps(source)}\n"
+        "test_split: test\nfewshot_split: train\nnum_fewshot: 1\noutput_type: loglikelihood\n"
+        "doc_to_text: !function utils.text\ndoc_to_target: a\nprocess_results: !function utils.results\n"
+        "metric_list: [{metric: mine, aggregation: mean, higher_is_better: true}]"
+    )
+    (tmp_path / "test.jsonl").write_text('{"q": "The cat", "a": "sees"}\n')
+
+    def scored(run="run", prefix="Q", shot="owl", weight=1):
+        """Checks the score against that of the request which the task now makes, and counts the stored files."""
+        monkeypatch.setenv("PROMPT_PREFIX", prefix)
+        (tmp_path / "train.jsonl").write_text(json.dumps({"q": shot, "a": "moths"}) + "\n")
+        (tmp_path / "tasks/utils.py").write_text(
+            "import os\ndef text(doc): return os.environ['PROMPT_PREFIX'] + doc['q']\n"
+            f"def weight(): return {weight}\ndef results(doc, answers): return {{'mine': weight() * answers[0][0]}}\n"
+        )
+        suite = Suite("mine", Manager(include_path=tmp_path / "tasks", include_defaults=False), None, None)
+        with LatheLM(str(tmp_path / run)) as model:
+            [score] = scores_of(StoredRun(str(tmp_path / run)), model, suite, "", [], False)["scores"]
+        request = {"context": f"{prefix}{shot} moths\n\n{prefix}The cat", "continuation": " sees"}
+        assert score["value"] == pytest.approx(weight * ask(tmp_path, run, [request])[0][0]["log_likelihood"])
+        return len(list(tmp_path.glob(f"{run}/scores/*")))
+
+    assert [scored(), scored(), scored(prefix="Ask"), scored(shot="a dog"), scored(weight=10)] == [1, 1, 2, 3, 4]
+    shutil.copytree(tmp_path / "run/scores", tmp_path / "other/scores")
+    assert scored("other", weight=10) == 5
+
+
+def test_a_plugin_that_a_setting_brings_in_is_known_by_its_build(tmp_path, monkeypatch):
+    plugins = shutil.copytree(BUILD / "tests/my_plugin", tmp_path / "plugins")
+    monkeypatch.setenv("LATHE_PLUGIN_PATH", str(plugins))
+    for setting in ("quantize.all.weight.type=my_plugin", "quantize.all = {weight = {type = 'my_plugin'}}"):
+        before = builds_named_in([setting])
+        with (plugins / "my_plugin.so").open("ab") as library:
+            library.write(b"rebuilt")
+        assert builds_named_in([setting]) != before
+    assert builds_named_in(["train.precision=fp32"]) == []

@@ -1,25 +1,16 @@
 """The command line of `lathe lm-eval`."""
 
 import argparse
-import importlib.metadata
 import importlib.util
-import json
-import os
-import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..documents import FORMAT
 from ..errors import BadInput, exit_status_of, warn
 from ..report.metrics import VALIDATION_LOSS
 from ..report.runs import State
 from ..report.study import is_grid, read_grid
 from ..trained.run import StoredRun
-
-if TYPE_CHECKING:
-    from .model import LatheLM
-    from .tasks import Suite
 
 
 def main() -> int:
@@ -38,7 +29,7 @@ def main() -> int:
     add("--no-quantizers", action="store_true", help="turn the run's quantizers off")
     add("--tokenizer", metavar="SOURCE", help="for runs that have kept none")
     add("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting, such as train.precision")
-    add("--batch", metavar="N", type=int, help="sequences in a pass")
+    add("--batch", metavar="N", type=int, help="at most this many sequences at once")
     options = parser.parse_args()
     for flag, value, least in [
         ("--limit", options.limit, 1),
@@ -57,21 +48,19 @@ def _score(options: argparse.Namespace) -> None:
     if importlib.util.find_spec("lm_eval") is None:
         raise BadInput(f"this needs the harness: {sys.executable} -m pip install lm-eval")
     # These take seconds to import.
-    from lm_eval.tasks import TaskManager
-
     from .model import LatheLM
-    from .tasks import Suite
+    from .stored import builds_named_in, scores_of
+    from .tasks import Manager, Suite
 
-    manager = TaskManager(include_path=options.include_path)
+    manager = Manager(include_path=options.include_path)
     suites = [Suite(name.strip(), manager, options.num_fewshot, options.limit) for name in options.tasks.split(",")]
-    flags = ["--same-build", *(f"--set={setting}" for setting in options.set)] + [
-        "--no-quantizers"
-    ] * options.no_quantizers
+    flags = [f"--set={setting}" for setting in options.set] + ["--no-quantizers"] * options.no_quantizers
     flags += [f"--batch={options.batch}"] if options.batch else []
+    builds = builds_named_in(options.set)
     for run in runs:
         with LatheLM(str(run), options.tokenizer, flags) as model:
             for suite in suites:
-                _show(run, _scores_of(run, model, suite, options))
+                _show(run, scores_of(run, model, suite, _variant(options), builds, options.log_samples))
 
 
 def _runs_in(source: str) -> list[StoredRun]:
@@ -92,49 +81,6 @@ def _variant(options: argparse.Namespace) -> str:
     parts += [f"first {options.limit}"] * (options.limit is not None) + ["no quantizers"] * options.no_quantizers
     parts += [f"tokenizer {options.tokenizer}"] * (options.tokenizer is not None)
     return ", ".join(parts + [setting for setting in options.set if not setting.startswith("train.device=")])
-
-
-def _scores_of(run: StoredRun, model: "LatheLM", suite: "Suite", options: argparse.Namespace) -> dict[str, Any]:
-    from .tasks import digest
-
-    name = re.sub(r"[^\w.-]", "_", suite.name)[:100] + "-" + digest([suite.fingerprint, _variant(options)])
-    path = run.directory / "scores" / f"step-{run.step}-{name}.json"
-    samples = path.with_suffix(".samples.jsonl")
-    if path.parent.is_symlink():
-        raise BadInput(f"{path.parent} is a link to another place; remove it")
-    if not path.exists() or (options.log_samples and not samples.exists()):
-        path.parent.mkdir(exist_ok=True)
-        model.contexts_cut = 0
-        results = suite.evaluate(model)
-        document = {
-            "format": FORMAT,
-            "step": run.step,
-            "variant": _variant(options),
-            "fingerprint": suite.fingerprint,
-            "harness": importlib.metadata.version("lm_eval"),
-            "contexts_cut": model.contexts_cut,
-            "warnings": model.warnings,
-            "scores": suite.scores_in(results),
-        }
-        if options.log_samples:
-            listed = ({"task": task, **each} for task, found in results["samples"].items() for each in found)
-            _create(samples, "".join(json.dumps(each, default=str) + "\n" for each in listed))
-        _create(path, json.dumps(document, indent=2) + "\n")
-    else:
-        for warning in json.loads(path.read_bytes())["warnings"]:
-            warn(f"when {path.name} was made: {warning}")
-    return dict(json.loads(path.read_bytes()))
-
-
-def _create(path: Path, content: str) -> None:
-    """Whole or not at all, and never in place of another."""
-    partial = path.with_name(f".{path.name}.partial-{os.getpid()}")
-    try:
-        partial.write_text(content)
-        if not path.exists():
-            partial.rename(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _show(run: StoredRun, document: dict[str, Any]) -> None:

@@ -1,37 +1,82 @@
 """What the harness knows by one name: a task, or a group of them."""
 
 import hashlib
+import inspect
 import json
 import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NoReturn
 
 import lm_eval
+from lm_eval.api.model import LM
 from lm_eval.tasks import TaskManager
 
 from ..errors import BadInput
-from .model import LatheLM
+
+
+class Manager(TaskManager):
+    """Remembers the tasks and groups that an evaluation has loaded, which hold its requests."""
+
+    loaded: dict[str, Any]
+
+    def load(self, task_list: Any) -> Any:
+        self.loaded = super().load(task_list)
+        return self.loaded
+
+
+class RequestsBuiltError(Exception):
+    """Ends an evaluation whose requests are all that is wanted."""
+
+
+class NoModel(LM):
+    def loglikelihood(self, requests: object) -> NoReturn:
+        raise RequestsBuiltError
+
+    loglikelihood_rolling = generate_until = loglikelihood
 
 
 class Suite:
-    def __init__(self, name: str, manager: TaskManager, shots: int | None, limit: int | None) -> None:
+    def __init__(self, name: str, manager: Manager, shots: int | None, limit: int | None) -> None:
         if name not in manager.all_tasks:
             raise BadInput(f"--tasks {name}: the harness has no such task; --include-path adds a folder of your own")
         self.name, self._manager, self._shots, self._limit = name, manager, shots, limit
+        # The harness itself builds the requests, with its seeds and few-shot examples, as it will for a real model.
         try:
-            self._tasks = manager.load([name])["tasks"]
+            with suppress(RequestsBuiltError):
+                self._run_harness(NoModel())
         except Exception as error:  # a task's own code, or the download of its data
             raise BadInput(f"--tasks {name}: cannot be loaded: {error!r}") from error
-        described = [[task.dump_config(), self._documents(task)] for task in self._tasks.values()]
-        self.fingerprint = digest(described)
+        self._take_loaded()
 
-    def evaluate(self, model: LatheLM) -> dict[str, Any]:
-        """The harness's results, with each sample."""
+    def evaluate(self, model: LM) -> dict[str, Any]:
+        """The harness's results, with each sample. The fingerprint is then that of the requests that were scored."""
+        results = self._run_harness(model)
+        self._take_loaded()
+        return results
+
+    def _run_harness(self, model: LM) -> dict[str, Any]:
         return dict(
             lm_eval.simple_evaluate(
                 model, tasks=[self.name], num_fewshot=self._shots, limit=self._limit, task_manager=self._manager
             )
         )
+
+    def _take_loaded(self) -> None:
+        self._tasks = self._manager.loaded["tasks"]
+        described = [
+            [
+                task.dump_config(),
+                self._documents(task),
+                [[request.request_type, request.args] for request in task.instances],
+                # A metric can change through a function that it calls, and leave the requests as they are.
+                sorted(set(_source_files([type(task), vars(task.config)]))),
+            ]
+            for task in self._tasks.values()
+        ]
+        self.fingerprint = digest([described, [group.to_dict() for group in self._manager.loaded["groups"].values()]])
 
     def scores_in(self, results: dict[str, Any]) -> list[dict[str, Any]]:
         children = results.get("group_subtasks", {})
@@ -72,7 +117,19 @@ class Suite:
 
 
 def digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, default=lambda value: type(value).__name__).encode()).hexdigest()[:12]
+    # A function's own text would hold its address.
+    text = json.dumps(content, default=lambda value: type(value).__name__ if callable(value) else str(value))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _source_files(value: object) -> Iterator[str]:
+    """A hash of each file that defines one of the functions or classes in these settings."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _source_files(item)
+    elif inspect.isfunction(value) or inspect.isclass(value):
+        with suppress(TypeError, OSError):  # it has no source
+            yield hashlib.sha256(Path(inspect.getfile(value)).read_bytes()).hexdigest()
 
 
 def _number(value: object) -> float | None:
