@@ -28,7 +28,8 @@ bool holds_ids(const std::string& file) {
 bool needs_unpacking(const std::string& file) {
     std::string extension = fs::path(file).extension();
     for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    return std::set<std::string>{".jsonl", ".ndjson", ".json", ".parquet", ".gz", ".zst", ".zstd"}.contains(extension);
+    return std::set<std::string>{".jsonl", ".ndjson", ".json", ".parquet", ".gz", ".zst", ".zstd", ".bz2", ".xz"}
+        .contains(extension);
 }
 
 Strings keys_for_files(Strings files, const std::string& own_type, const RunText& run_text, const fs::path& scratch) {

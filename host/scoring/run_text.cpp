@@ -45,8 +45,11 @@ std::string RunText::ask_tool(const std::string& request) const {
     Strings words{"tokenizer", fs::absolute(run_.directory), folder.path / "request", folder.path / "answer"};
     if (!tokenizer_.empty()) words.push_back("--tokenizer=" + tokenizer_);
     const int status = Child(words, {}, folder.path / "output").wait();
-    if (status == exit_done) return read_file(folder.path / "answer", INT32_MAX);
     std::string said = read_file(folder.path / "output");
+    if (status == exit_done) {
+        std::fputs(said.c_str(), stderr);  // its warnings
+        return read_file(folder.path / "answer", INT32_MAX);
+    }
     said.erase(said.find_last_not_of('\n') + 1).erase(0, said.starts_with("error: ") ? said.find(' ') + 1 : 0);
     status == exit_bad_input ? throw BadInput(said) : throw Error("lathe-tokenizer has failed: " + said);
 }

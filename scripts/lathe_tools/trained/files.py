@@ -1,15 +1,16 @@
 """The files of `lathe eval --data`, read and tokenized as `lathe prepare` does by default."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from ..errors import BadInput
+from ..errors import BadInput, warn
+from ..prepare import flaws
 from ..prepare.columns import Column
+from ..prepare.compression import plain_suffix
 from ..prepare.inputs import FORMATS, Reader
-from ..prepare.lines import COMPRESSIONS
+from ..prepare.settings import REVISION
 from ..prepare.special_tokens import for_plain_text
 from .text import RunText
 
@@ -32,19 +33,24 @@ def convert_files(text: RunText, names: list[str], out: Path) -> None:
     np.array(ids, "<i4").tofile(out)
 
 
-def _documents(path: Path) -> Iterator[str]:
+def _documents(path: Path) -> list[str]:
     """The field "text" of each record, or the whole of a text file."""
     if not path.is_file():
         raise BadInput(f"--data {path}: there is no such file")
-    plain_name = Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path
-    kind = FORMATS.get(plain_name.suffix.lower(), "text")
-    [source] = Reader(kind, "file", Column("text", vocab=0, takes_text=True)).sources([str(path)])
+    kind = FORMATS.get(plain_suffix(path.name), "text")
+    [source] = Reader(kind, "file", Column("text", vocab=0, takes_text=True), REVISION).sources([str(path)])
     try:
         batches = [chunk() for chunk in source.chunks()]
     except BadInput as error:
         hint = "" if kind == "text" else "\n--data reads the field 'text'; `lathe prepare` takes other records"
         raise BadInput(f"--data {error}{hint}") from error
-    documents = [each for batch in batches if batch.type == pa.large_string() for each in batch.to_pylist() if each]
+    documents: list[str] = []
+    found: flaws.Flaws = {}
+    for batch in batches:
+        documents += filter(None, batch.values.to_pylist()) if batch.values.type == pa.large_string() else []
+        flaws.add(found, batch.flaws)
+    for line in flaws.described(found):
+        warn(line)
     if not documents:
         raise BadInput(f"--data {path} holds no text")
-    yield from documents
+    return documents
