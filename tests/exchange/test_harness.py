@@ -18,11 +18,19 @@ from torch.nn.functional import cross_entropy
 GPT2 = "openai-community/gpt2"
 
 
-def compare_with_their_back_end(folder, run, pretrained):
+class WholeWordsLM(HFLM):
+    """HFLM decodes the new tokens on their own, and so loses the space that comes before a whole word."""
+
+    def tok_decode(self, tokens, skip_special_tokens=True):
+        text = super().tok_decode(tokens, skip_special_tokens)
+        return " " + text if text and skip_special_tokens else text
+
+
+def compare_with_their_back_end(folder, run, pretrained, kind=HFLM):
     lathe(folder, "lm-eval", run, "--include-path", "tasks", "--tasks", ",".join(NAMES), "--log-samples")
     manager = TaskManager(include_path=folder / "tasks", include_defaults=False)
     # Its fp32 softmax drops the tail of GPT-2's vocabulary, which adds up to 0.03 over a long document.
-    back_end = HFLM(pretrained, device="cpu", dtype="float32", softmax_dtype="float64")
+    back_end = kind(pretrained, device="cpu", dtype="float32", softmax_dtype="float64")
     for name in NAMES:
         # By default it scores a second BOS after its prefix token, where the tokenizer adds one.
         back_end.add_bos_token = False if name == "local_perplexity" else None
@@ -43,8 +51,7 @@ def compare_with_their_back_end(folder, run, pretrained):
             for each in (samples, theirs["samples"][name])
         )
         if name == "local_generation":
-            # It decodes the new tokens on their own, and so loses the space before a whole word.
-            assert ours == expected or ours == [text and " " + text for text in expected]
+            assert ours == expected
             assert any(ours)
             continue
         error = np.abs(np.array(ours, float) - np.array(expected, float)).max()
@@ -61,7 +68,7 @@ def test_a_small_export_scores_alike_on_both(tmp_path, marks):
     lathe(tmp_path, "export", "run", "--out", "export")
     lines = TEXT.splitlines()
     write_tasks(tmp_path / "tasks", [" ".join(lines[n : 2 * n + 1]) for n in range(8)], [TEXT[:400], lines[0]], 4)
-    compare_with_their_back_end(tmp_path, "run", str(tmp_path / "export"))
+    compare_with_their_back_end(tmp_path, "run", str(tmp_path / "export"), WholeWordsLM)
     lathe(tmp_path, "import", "export", "--out", "imported")
     lathe(tmp_path, "lm-eval", "imported", "--include-path", "tasks", "--tasks", "local_choice")
     lathe(tmp_path, "report", "imported")

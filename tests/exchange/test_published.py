@@ -170,6 +170,14 @@ def test_requests_score_as_in_the_harness_and_a_merged_token_is_scored_given_its
     assert [answer["log_likelihood"] for answer in answers] == pytest.approx(expected, abs=1e-4)
 
 
+def test_the_harness_itself_scores_a_second_bos_in_a_perplexity_task(chat):
+    """As docs/scoring.md says. If a later release of it stops, that page must change."""
+    theirs = HFLM(str(chat / "theirs"), device="cpu", dtype="float32")
+    ids = [theirs.tokenizer.bos_token_id, *theirs.tokenizer("The cat").input_ids]
+    found = theirs.loglikelihood_rolling([SimpleNamespace(args=("The cat",))])
+    assert found == pytest.approx([log_likelihood(chat / "theirs", ids)], abs=1e-4)
+
+
 def test_added_tokens_and_bos_are_taken_from_beside_vocab_and_merges(tmp_path):
     save_model(tmp_path / "theirs", transformers.GPT2Config(**GPT2, bos_token_id=4, eos_token_id=4))
     edit_json(tmp_path / "theirs/config.json", do_sample=True, top_k=7)

@@ -295,3 +295,16 @@ def test_requests_saved_from_a_table_are_the_plain_ones(folder):
     plain = [{"context": "The", "continuation": " cat"}, {"context": "The", "generate": 2}]
     saved = [plain[0] | {"generate": None}, plain[1] | {"continuation": None, "generate": 2.0}]
     assert ask(folder, "by_bytes", saved)[0] == ask(folder, "by_bytes", plain)[0]
+
+
+def test_other_bos_or_eos_is_refused_for_a_new_run_and_not_for_one_that_has_begun(tmp_path):
+    train(tmp_path, "base", "train.steps=1")
+    tuning = ["train.init_from=base", "data.eos=10", "train.steps=1"]
+    train(tmp_path, "begun", *tuning)
+    # Release 1.0 began such runs whatever the model's own ids were.
+    record = json.loads((tmp_path / "base/run.json").read_text())
+    (tmp_path / "base/run.json").write_text(json.dumps(record | {"tokens": record["tokens"] | {"bos": 2}}))
+    assert "already finished" in train(tmp_path, "begun", *tuning).stdout
+    said = refusal(tmp_path, "run", "tiny.toml", "--out", "new", *flags(*tuning))
+    assert "begins a document with the id 2, and the data with none" in said
+    train(tmp_path, "new", *tuning, "train.init_from=base/checkpoints/step-1/model.safetensors")

@@ -88,7 +88,7 @@ def test_a_stored_score_is_shown_only_for_what_made_it(tmp_path, monkeypatch):
         suite = Suite("mine", Manager(include_path=tmp_path / "tasks", include_defaults=False), None, None)
         with LatheLM(str(tmp_path / run)) as model:
             [score] = scores_of(StoredRun(str(tmp_path / run)), model, suite, "", [], False)["scores"]
-        request = {"context": f"{prefix}{shot} moths\n\n{prefix}The cat", "continuation": " sees"}
+        request = {"context": f"{prefix}{shot} moths\n\n{prefix}The cat", "continuation": "sees"}
         assert score["value"] == pytest.approx(weight * ask(tmp_path, run, [request])[0][0]["log_likelihood"])
         return len(list(tmp_path.glob(f"{run}/scores/*")))
 

@@ -93,6 +93,8 @@ class RunText:
         """The text that `ids` add to `after`. On their own, they would lose a leading space to some decoders."""
         if self.tokenizer is None:
             return bytes(ids).decode(errors="replace")
+        if after == [self.first_token]:  # a text begins here, so that space is only the tokenizer's
+            after = []
         before, whole = (
             str(self.tokenizer.compiled.decode(each, skip_special_tokens=not with_special))
             for each in (after, after + ids)
