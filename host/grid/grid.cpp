@@ -1,6 +1,7 @@
 #include "grid.hpp"
 
 #include <cmath>
+#include <set>
 
 #include "axes.hpp"
 

@@ -66,9 +66,18 @@ struct RunRecord {
     void add_launch(const Session& session, int64_t first_step);
 };
 
+// For running the model alone, at the checkpoint's step.
+inline void load_model(const Checkpoint& checkpoint, Session& session) {
+    checkpoint.load_model(session.engine);
+    session.step = checkpoint.progress.step;
+}
+
 // RUN or RUN:STEP.
 struct StoredRun {
     explicit StoredRun(const std::string& reference);
+    StoredRun(const std::string& reference, bool accept_rebuilt) : StoredRun(reference) {
+        accepts_rebuilt = accept_rebuilt;
+    }
 
     Checkpoints checkpoints() const { return Checkpoints(directory, record.identity.hash()); }
     Checkpoint checkpoint() const;
@@ -83,6 +92,7 @@ struct StoredRun {
     fs::path directory;
     std::optional<int64_t> step;
     RunRecord record;
+    bool accepts_rebuilt = false;  // whether an outside plugin may be another build than the one that trained it
 };
 
 }  // namespace lathe::host

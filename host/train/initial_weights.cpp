@@ -4,26 +4,24 @@
 #include "store/run_record.hpp"
 #include "store/safetensors.hpp"
 #include "store/vocabulary.hpp"
+#include "train/fork.hpp"
 
 namespace lathe::host {
 namespace {
 
 bool names_a_file(const std::string& source) { return source.ends_with(".safetensors"); }
 
-// Never an earlier one in place of a damaged one, since the identity is taken without reading the weights.
-Checkpoint checkpoint_of(const StoredRun& run, bool verify_tensors) {
-    const Checkpoints checkpoints(run.directory);
-    require(!checkpoints.steps().empty(), run.directory.string(), " has no checkpoint yet");
-    return checkpoints.at(run.step.value_or(checkpoints.steps().back()), verify_tensors);
+std::optional<StoredRun> initial_run(const Experiment& experiment) {
+    const std::string& source = experiment.train.init_from;
+    if (source.empty() || names_a_file(source)) return std::nullopt;
+    return StoredRun(source);
 }
 
-// Settings that change no shape, such as the rotary base, would otherwise pass unseen.
-void warn_of_other_settings(const Experiment& experiment, const StoredRun& run) {
-    for (const auto& [key, was] : run.record.identity.parts()) {
-        const Value* now = key.starts_with("model.") || key.starts_with("router.") ? experiment.value_of(key) : nullptr;
-        if (now != nullptr && toml_text(*now) != was)
-            warn(text(key, " is ", toml_text(*now), ", and the initial weights were made for ", was));
-    }
+// Never an earlier one in place of a damaged one, since the identity is taken without reading the weights.
+Checkpoint checkpoint_of(const StoredRun& run, bool verify_tensors) {
+    const Checkpoints checkpoints = run.checkpoints();
+    require(!checkpoints.steps().empty(), run.directory.string(), " has no checkpoint yet");
+    return checkpoints.at(run.step.value_or(checkpoints.steps().back()), verify_tensors);
 }
 
 void load_parameters(const Session& session, const fs::path& file) {
@@ -59,17 +57,27 @@ std::string initial_weights_hash(const Experiment& experiment) try {
 }
 
 Strings initial_tokenizer(const Experiment& experiment) {
-    const std::string& source = experiment.train.init_from;
-    if (source.empty() || names_a_file(source)) return {};
-    Strings files;
-    std::error_code absent;
-    for (const fs::path& file : fs::directory_iterator(StoredRun(source).directory / "tokenizer", absent))
-        files.push_back(file);
-    return files;
+    const std::optional<StoredRun> run = initial_run(experiment);
+    return run ? tokenizer_files(*run) : Strings();
+}
+
+void require_initial_bos_and_eos(const Session& session) try {
+    if (const auto run = initial_run(session.experiment)) require_same_bos_and_eos(*run, session.data.facts());
+} catch (const BadInput& error) {
+    session.experiment.section("train").reject("init_from", error.what());
+}
+
+void inherit_bos_and_eos(const Experiment& experiment, Record& tokens) {
+    const std::optional<StoredRun> run = initial_run(experiment);
+    if (!run || tokens.has("bos") || tokens.has("eos")) return;
+    for (const char* key : {"bos", "eos"}) {
+        if (const Value* id = run->record.tokens.find(key)) tokens.set(key, *id);
+    }
 }
 
 void load_initial_weights(const Session& session) try {
-    const std::string& source = session.experiment.train.init_from;
+    const TrainSettings& train = session.experiment.train;
+    const std::string& source = train.from.empty() ? train.init_from : train.from;
     if (source.empty()) return;
     if (names_a_file(source)) return load_parameters(session, source);
     const StoredRun run(source);
@@ -77,9 +85,9 @@ void load_initial_weights(const Session& session) try {
     const fs::path directory = checkpoint_of(run, true).directory;
     load_parameters(session, directory / "model.safetensors");
     load_state_of_model(session, directory / "state.safetensors");
-    warn_of_other_settings(session.experiment, run);
+    require_same_model(session.experiment, run);
 } catch (const BadInput& error) {
-    session.experiment.section("train").reject("init_from", error.what());
+    session.experiment.section("train").reject(session.experiment.train.from.empty() ? "init_from" : "from", error.what());
 }
 
 }  // namespace lathe::host

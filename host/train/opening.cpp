@@ -77,6 +77,7 @@ TrainingRun::TrainingRun(const Experiment& experiment, fs::path directory, const
     trainer_.initialise();
     if (new_fork) load_parent();
     if (!fork_) load_initial_weights(session_);
+    if (!fork_ && record_.launches.empty()) require_initial_bos_and_eos(session_);
     start_trainer();
     if (new_fork && !trainer_.reached_limit().empty()) {
         experiment.section("train").reject(
@@ -215,6 +216,7 @@ void TrainingRun::warn_of_changes() const {
 
 void TrainingRun::begin_launch() {
     record_.add_launch(session_, trainer_.progress.step);
+    inherit_bos_and_eos(experiment_, record_.tokens);
     warn_of_changes();
     record_.steps = trainer_.limit().steps;
     record_.diverged = false;
@@ -223,6 +225,8 @@ void TrainingRun::begin_launch() {
     record_state("running", "");
     write_atomically(directory_ / "experiment.toml",
                      experiment_.resolved_toml({{"train.from", fork_ ? fork_->parent.reference() : ""}}));
+    const bool new_fork = fork_ && fork_->is_new();
+    keep_tokenizer(new_fork ? tokenizer_files(StoredRun(fork_->parent.path)) : initial_tokenizer(experiment_), directory_);
     keep_tokenizer(session_.data.facts().get("kept_files", Strings()), directory_);
     owner_->confirm();
     checkpoints_->set_aside_after(trainer_.progress.step);

@@ -250,7 +250,8 @@ def main() -> None:
         print(json.dumps({"first_step_seconds": time_steps(step, 1, shape.device)}))
         return
     time_steps(step, 4, shape.device)
-    if gpu:
+    # A replayed CUDA graph allocates nothing, so its peak is that of the capture.
+    if gpu and not shape.graphs:
         torch.cuda.reset_peak_memory_stats()
     # As `lathe bench` does: the median over groups of five steps, for three seconds.
     times: list[float] = []

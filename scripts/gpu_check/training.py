@@ -74,10 +74,17 @@ def two_ranks(job: Job) -> Figures:
     collective = {"cuda": "nccl", "cpu": "gloo"}.get(job.setup.device, f"{job.setup.device}_nccl")
     job.lathe("check", collective)
     layout = ["train.ranks=2", "train.expert_ranks=2", "train.shard_optimizer=true"]
-    one, two = train(job, "moe", "one"), train(job, "moe", "two", *layout)
-    expect(abs(one - two) < 0.03, f"the validation loss is {two} on two ranks, and {one} on one")
+    train(job, "moe", "one")
+    two = train(job, "moe", "two", *layout)
+    # Routing soon spreads a difference in rounding, so only the first steps of the two layouts must agree closely.
+    early = zip(job.metrics("one")[:5], job.metrics("two")[:5], strict=True)
+    gap = max(abs(on_one["loss"] - on_two["loss"]) for on_one, on_two in early)
+    expect(gap < 2e-3, f"a loss of the first steps differs by {gap} between one rank and two")
+    batches = 1 if job.setup.small else 8
+    scored = json.loads(job.lathe("eval", "two", "--batches", batches, "--json"))["val_loss"]
+    expect(abs(scored - two) < 2e-3, f"two ranks validate their weights at {two}, and one rank at {scored}")
     expect(train(job, "moe", "again", *layout) == two, "two ranks do not repeat their result")
-    return {"validation_loss": two, "on_one_rank": one}
+    return {"early_gap_to_one_rank": gap, "validation_loss": two, "scored_on_one_rank": scored}
 
 
 def scoring(job: Job) -> Figures:

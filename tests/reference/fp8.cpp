@@ -128,6 +128,8 @@ void check_fp8_linear(Reference& reference) {
         const Instance scheme = configure("backward", "fp8");
         bench.keep("y", y);
         bench.backward(y, of_pass("dy", 0), &scheme);
+        // A real GPU's FP8 tensor cores add with about 14 bits (DeepSeek-V3's report, section 3.3.2).
+        const double tolerance = reference.device.name() == "cuda" ? 0x1p-13 : 1e-6;
         Values scales{1, 1, 1};
         for (int64_t pass = 0; pass < passes; ++pass) {
             if (pass > 0) {
@@ -143,7 +145,7 @@ void check_fp8_linear(Reference& reference) {
                                          std::abs(scales[i] / of_pass("scales", pass)[i] - 1), 0x1p-22);
             for (const char* name : {"y", "dx", "dw"})
                 reference.expect_at_most(text(name, " of pass ", pass),
-                                         relative_error(bench.read(name), of_pass(name, pass)), 1e-6);
+                                         relative_error(bench.read(name), of_pass(name, pass)), tolerance);
             if ((pass + 1) % each_step == 0) bench.end_step();
         }
     });
