@@ -129,7 +129,7 @@ void check_fp8_linear(Reference& reference) {
         bench.keep("y", y);
         bench.backward(y, of_pass("dy", 0), &scheme);
         // A real GPU's FP8 tensor cores add with about 14 bits (DeepSeek-V3's report, section 3.3.2).
-        const double tolerance = reference.device.name() == "cuda" ? 0x1p-13 : 1e-6;
+        const double tolerance = reference.device == "cuda" ? 0x1p-13 : 1e-6;
         Values scales{1, 1, 1};
         for (int64_t pass = 0; pass < passes; ++pass) {
             if (pass > 0) {
