@@ -175,6 +175,7 @@ void Content::require_unchanged() {
 std::string content_hash_of(const std::vector<std::shared_ptr<Content>>& contents) {
     Content::hash_all(contents);
     std::vector<uint64_t> hashes;
+    hashes.reserve(contents.size());
     for (const auto& content : contents) hashes.push_back(content->hash());
     return text(std::hex, XXH3_64bits(hashes.data(), hashes.size() * sizeof hashes[0]));
 }
