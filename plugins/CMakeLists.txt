@@ -58,7 +58,7 @@ builtin(matmul SOURCES ops/matmul/ops.cpp ops/matmul/cpu.cpp ops/matmul/grouped_
         ops/matmul/axial/ops.cpp KERNELS ops/matmul/axial/attention.cpp LIBRARIES dnnl
         CUDA ops/matmul/cublaslt.cpp ops/matmul/cuda.cu ops/matmul/cutlass.cu ops/matmul/grouped_cuda.cu
         CUDA_LIBRARIES CUDA::cublasLt cutlass)
-if(TARGET matmul-cuda AND CMAKE_CUDA_ARCHITECTURES MATCHES "90|all")
+if(TARGET matmul-cuda AND CMAKE_CUDA_ARCHITECTURES MATCHES "90|all" AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.5)
   add_library(cutlass_hopper OBJECT ops/matmul/cutlass_hopper.cu)
   target_link_libraries(cutlass_hopper PRIVATE lathe::sdk cutlass)
   target_compile_options(cutlass_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a --expt-relaxed-constexpr)

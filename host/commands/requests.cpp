@@ -49,7 +49,7 @@ int requests_command(const EvalArguments& arguments) {
     require(arguments.requests == "-" || !requests->empty(), arguments.requests, " holds no request");
 
     const auto experiment = run.experiment(arguments.run.overrides, !arguments.unquantized);
-    const Session session(*experiment, run.model_alone());
+    Session session(*experiment, run.model_alone());
     Predictor predictor(session, arguments.batch);
     load_model(run.checkpoint(), session);
     if (mixes_the_batch(*experiment, predictor)) {

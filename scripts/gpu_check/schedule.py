@@ -20,8 +20,8 @@ def attempt(check: Check, setup: Setup, folder: Path, budget_end: float, threads
     job = Job(setup, folder, min(start + check.timeout, budget_end), environment)
     try:
         figures = check.run(job)
-    except Skipped as reason:
-        return Result("skipped", reason=str(reason))
+    except Skipped as skip:
+        return Result("skipped", reason=str(skip))
     except subprocess.TimeoutExpired:
         if job.deadline == budget_end:
             return Result("not run", time.monotonic() - start, "the budget ran out")

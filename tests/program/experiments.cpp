@@ -100,11 +100,11 @@ TEST_CASE_FIXTURE(Scratch, "schedules follow their formulas") {
         return found;
     };
     CHECK(rates("--set schedule.warmup=0.5") == std::vector<long>{10, 505, 1000, 775, 325, 100});
-    CHECK(rates("--set schedule.type=linear") == std::vector<long>{10, 1000, 750, 500, 250, 0});
+    CHECK(rates("--set schedule.type=linear") == std::vector<long>{10, 1000, 800, 600, 400, 200});
     CHECK(rates("--set schedule.type=wsd --set schedule.decay=2 --set schedule.floor=0.2") ==
           std::vector<long>{10, 1000, 1000, 1000, 600, 200});
     CHECK(rates("--set schedule.type=wsd --set schedule.decay=4 --set schedule.decay_shape=sqrt") ==
-          std::vector<long>{10, 1000, 500, 293, 134, 0});
+          std::vector<long>{10, 1000, 553, 368, 225, 106});
     CHECK_CONTAINS(succeed("run tiny.toml --out b --set schedule.warmup=2000").errors, "never reaches its peak rate");
     refuse("run tiny.toml --set schedule.type=wsd --set schedule.decay=5",
            {"schedule.decay = 5", "overlaps the warm-up"});

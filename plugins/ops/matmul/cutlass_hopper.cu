@@ -24,20 +24,17 @@ using Problem = cute::Shape<int, int, int>;
 using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
 
 // Each tile of a result belongs to one block, so the bits do not depend on the schedule.
-template <class Element, bool pp>
+template <class Element>
 struct Grouped {
-    using Tile = cute::Shape<cute::_128, cute::Int<pp ? 128 : 256>, cute::_64>;
+    using Tile = cute::Shape<cute::_128, cute::_128, cute::_64>;
     using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
         Sm90, OpClassTensorOp, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, float,
-        RowMajor*, 4, float, RowMajor*, 4,
-        std::conditional_t<pp, cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong,
-                           cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>,
+        RowMajor*, 4, float, RowMajor*, 4, cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong,
         cutlass::epilogue::fusion::LinearCombination<float, float>>::CollectiveOp;
     using Stages = cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>;
     using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
         Sm90, OpClassTensorOp, Element, ColumnMajor*, 8, Element, RowMajor*, 8, float, Tile, Cluster, Stages,
-        std::conditional_t<pp, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong,
-                           cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative>>::CollectiveOp;
+        cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong>::CollectiveOp;
     using Kernel = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<Problem>, Mainloop, Epilogue>;
     using Matmul = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
 };
@@ -49,10 +46,10 @@ Stride* as_strides(int64_t* leading) {
     return reinterpret_cast<Stride*>(leading);
 }
 
-template <class Element, bool pp>
+template <class Element>
 void run(const OuterProducts& products, void* workspace, cudaStream_t stream) {
-    using Kernel = typename Grouped<Element, pp>::Kernel;
-    using Matmul = typename Grouped<Element, pp>::Matmul;
+    using Kernel = typename Grouped<Element>::Kernel;
+    using Matmul = typename Grouped<Element>::Matmul;
     static_assert(sizeof(OuterSize) == sizeof(Problem));
     cutlass::KernelHardwareInfo gpu;
     cudaGetDevice(&gpu.device_id);
@@ -78,9 +75,19 @@ void run(const OuterProducts& products, void* workspace, cudaStream_t stream) {
 }  // namespace
 
 void add_outer_products_on_hopper(const OuterProducts& products, void* workspace, void* stream) {
-    if (products.fp16) return add_outer_products(products, stream);
-    (getenv("COOP") ? run<cutlass::bfloat16_t, false>
-                    : run<cutlass::bfloat16_t, true>)(products, workspace, static_cast<cudaStream_t>(stream));
+    (products.fp16 ? run<cutlass::half_t> : run<cutlass::bfloat16_t>)(products, workspace,
+                                                                      static_cast<cudaStream_t>(stream));
+}
+
+bool driver_has_tensor_maps() {
+    static const bool found = [] {
+        void* function = nullptr;
+        if (cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault) !=
+            cudaSuccess)
+            cudaGetLastError();
+        return function != nullptr;
+    }();
+    return found;
 }
 
 }  // namespace lathe

@@ -87,7 +87,8 @@ bool suits_cutlass(const Signature& call) {
 
 bool has_hopper_kernel([[maybe_unused]] const Signature& call) {
 #ifdef LATHE_HOPPER
-    return call.settings.get<int64_t>("architecture") == 90;
+    return call.settings.get<int64_t>("architecture") == 90 &&
+           (!call.settings.get("opened", false) || driver_has_tensor_maps());
 #else
     return false;
 #endif
