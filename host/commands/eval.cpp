@@ -23,12 +23,11 @@ int64_t count_of(const std::string& batches) {
 // A loss on data that has changed would pass for the run's own. The run's settings are taken without --set, since
 // the seed or the length may be part of a fingerprint.
 void require_unchanged_data(const StoredRun& run, const Experiment& as_trained) {
-    const auto stored = run.record.identity.parts().find("the data's fingerprint");
-    if (stored == run.record.identity.parts().end() || stored->second.empty()) return;
+    Identity::Parts stored = run.record.identity.parts();
     const Data data(as_trained, Opening::survey, run.record.tokens);
-    require(data.facts().get("fingerprint", std::string()) == stored->second, "the data of ", run.directory.string(),
-            " has changed since it trained; --data ", (run.directory / "experiment.toml").string(),
-            " scores it as it is now");
+    require(data.facts().get("fingerprint", std::string()) == stored["the data's fingerprint"], "the data of ",
+            run.directory.string(), " has changed since it trained; --data ",
+            (run.directory / "experiment.toml").string(), " scores it as it is now");
 }
 
 bool sets_other_data(const Strings& overrides) {
@@ -68,6 +67,7 @@ int eval_command(const EvalArguments& arguments) {
     const StoredRun run(arguments.run.name, arguments.run.accept_rebuilt);
     const Checkpoint checkpoint = run.checkpoint();
     const RunText run_text(run, arguments.tokenizer);
+    const bool trained = checkpoint.progress.step > 0;
     const bool own_data = arguments.data.empty(), whole_files = !own_data && !has_splits(arguments.data);
     require(!whole_files || arguments.split.empty(), "--split ", arguments.split,
             ": the files of --data are scored whole; only a prepared folder or an experiment has splits");
@@ -79,7 +79,7 @@ int eval_command(const EvalArguments& arguments) {
     if (!own_data) {
         settings.entries["data"] =
             data_table(arguments.data, settings.entries["data"], run, run_text, folder.emplace().path);
-    } else if (!sets_other_data(arguments.run.overrides)) {
+    } else if (trained && !sets_other_data(arguments.run.overrides)) {
         require_unchanged_data(run, Experiment(settings, registry));
     }
     settings = overridden(settings, arguments.run.overrides);
@@ -91,7 +91,7 @@ int eval_command(const EvalArguments& arguments) {
     const bool has_whole_window = !last || last->start > 0;
     const auto session =
         open_session(experiment, has_whole_window ? Needs{.evaluation = true, .known = known} : run.model_alone(),
-                     own_data && checkpoint.progress.step == 0);
+                     own_data && !trained);
     require(!has_whole_window || session->can_evaluate(),
             own_data ? "the data of " + run.directory.string() : arguments.data[0],
             " has no validation split; --split training scores the other");

@@ -136,20 +136,23 @@ Checkpoint StoredRun::checkpoint() const {
 
 std::shared_ptr<const Registry> StoredRun::registry(bool quantized) const {
     auto loaded = registry_with(outside_libraries());
-    Strings rebuilt = record.identity.changed_plugins(*loaded);
+    std::set<fs::path> of_quantizers, of_others;  // libraries; an op belongs with the plugins beside it
     for (const RecordedPlugin& plugin : record.plugins) {
         const bool may_be_idle = plugin.kind == "quantizer" || plugin.kind == "backward" || plugin.kind == "op";
         const Plugin* found = loaded->find(plugin.kind, plugin.name);
-        // An op may serve the model as well as a quantizer.
-        if (found != nullptr && may_be_idle && !quantized && plugin.kind != "op")
-            std::erase(rebuilt, "the " + found->label);
+        if (found != nullptr && plugin.kind != "op") (may_be_idle ? of_quantizers : of_others).insert(found->file);
         require((may_be_idle && !quantized) || found != nullptr, directory.string(), " needs the ", plugin.kind,
                 " plugin '", plugin.name, "', which was in ", plugin.path, "; put its folder on LATHE_PLUGIN_PATH, or ",
                 frozen_folder(directory).string(), " if you trust the run");
     }
-    require(accepts_rebuilt || rebuilt.empty(), join(rebuilt), " is not the build that trained ", directory.string(),
-            ", so the results would not be this run's; put ", frozen_folder(directory).string(),
-            " on LATHE_PLUGIN_PATH if you trust the run, or give --accept-rebuilt");
+    const Strings changed = accepts_rebuilt ? Strings() : record.identity.changed_plugins(*loaded);
+    for (const Plugin* plugin : loaded->all()) {
+        const bool idle = !quantized && of_quantizers.contains(plugin->file) && !of_others.contains(plugin->file);
+        require(idle || std::ranges::count(changed, "the " + plugin->label) == 0, fs::path(plugin->file).string(),
+                " is not the build that trained ", directory.string(), ", so the results would not be this run's; put ",
+                frozen_folder(directory).string(),
+                " on LATHE_PLUGIN_PATH if you trust the run. Except in lm-eval, --accept-rebuilt uses the new build");
+    }
     return loaded;
 }
 
