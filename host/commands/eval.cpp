@@ -24,11 +24,12 @@ int64_t count_of(const std::string& batches) {
 // the seed or the length may be part of a fingerprint.
 void require_unchanged_data(const StoredRun& run, const Experiment& as_trained) {
     const Identity::Parts& parts = run.record.identity.parts();
-    if (!parts.contains(Identity::fingerprint_key) || parts.at(Identity::fingerprint_key).empty()) return;
     const Data data(as_trained, Opening::survey, run.record.tokens);
-    for (const auto& [part, fact] : {std::pair(Identity::fingerprint_key, "fingerprint"), std::pair(Identity::content_key, "content_hash")}) {
-        require(!parts.contains(part) || data.facts().get(fact, std::string()) == parts.at(part), "the data of ", run.directory.string(),
-                " has changed since it trained; --data ", (run.directory / "experiment.toml").string(), " scores it as it is now");
+    for (const auto& [part, fact] :
+         {std::pair(Identity::fingerprint_key, "fingerprint"), std::pair(Identity::content_key, "content_hash")}) {
+        require(!parts.contains(part) || data.facts().get(fact, std::string()) == parts.at(part), "the data of ",
+                run.directory.string(), " has changed since it trained; --data ",
+                (run.directory / "experiment.toml").string(), " scores it as it is now");
     }
 }
 
@@ -69,6 +70,7 @@ int eval_command(const EvalArguments& arguments) {
     const StoredRun run(arguments.run.name, arguments.run.accept_rebuilt);
     const Checkpoint checkpoint = run.checkpoint();
     const RunText run_text(run, arguments.tokenizer);
+    const bool trained = checkpoint.progress.step > 0;
     const bool own_data = arguments.data.empty(), whole_files = !own_data && !has_splits(arguments.data);
     require(!whole_files || arguments.split.empty(), "--split ", arguments.split,
             ": the files of --data are scored whole; only a prepared folder or an experiment has splits");
@@ -80,7 +82,7 @@ int eval_command(const EvalArguments& arguments) {
     if (!own_data) {
         settings.entries["data"] =
             data_table(arguments.data, settings.entries["data"], run, run_text, folder.emplace().path);
-    } else if (!sets_other_data(arguments.run.overrides)) {
+    } else if (trained && !sets_other_data(arguments.run.overrides)) {
         require_unchanged_data(run, Experiment(settings, registry));
     }
     settings = overridden(settings, arguments.run.overrides);
@@ -92,7 +94,7 @@ int eval_command(const EvalArguments& arguments) {
     const bool has_whole_window = !last || last->start > 0;
     const auto session =
         open_session(experiment, has_whole_window ? Needs{.evaluation = true, .known = known} : run.model_alone(),
-                     own_data && checkpoint.progress.step == 0);
+                     own_data && !trained);
     require(!has_whole_window || session->can_evaluate(),
             own_data ? "the data of " + run.directory.string() : arguments.data[0],
             " has no validation split; --split training scores the other");

@@ -16,7 +16,7 @@ int init_command(const InitArguments& arguments) {
     RunRecord record{
         .state = "finished", .reason = "lathe init", .identity = {*experiment, session.data, session.used}};
     record.add_launch(session, 0);
-    inherit_bos_and_eos(*experiment, record.tokens);
+    inherit_bos_and_eos(initial_tokens(*experiment), record.tokens);
 
     create_new_folder(directory);
     const std::unique_ptr<Owner> owner = Owner::take(directory, experiment->checkpoint.takeover_seconds);

@@ -12,6 +12,7 @@ public:
 
     // Whether it is made now. Otherwise it is the stored run, and all that `parent` holds has been decided.
     bool is_new() const { return run_.has_value(); }
+    const std::optional<StoredRun>& parent_run() const { return run_; }  // of a new one
     Checkpoint checkpoint() const;
     void add_to(Identity& identity) const;
 

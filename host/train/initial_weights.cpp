@@ -67,11 +67,15 @@ void require_initial_bos_and_eos(const Session& session) try {
     session.experiment.section("train").reject("init_from", error.what());
 }
 
-void inherit_bos_and_eos(const Experiment& experiment, Record& tokens) {
+Record initial_tokens(const Experiment& experiment) {
     const std::optional<StoredRun> run = initial_run(experiment);
-    if (!run || tokens.has("bos") || tokens.has("eos")) return;
+    return run ? run->record.tokens : Record();
+}
+
+void inherit_bos_and_eos(const Record& source, Record& tokens) {
+    if (tokens.has("bos") || tokens.has("eos")) return;
     for (const char* key : {"bos", "eos"}) {
-        if (const Value* id = run->record.tokens.find(key)) tokens.set(key, *id);
+        if (const Value* id = source.find(key)) tokens.set(key, *id);
     }
 }
 
@@ -87,7 +91,8 @@ void load_initial_weights(const Session& session) try {
     load_state_of_model(session, directory / "state.safetensors");
     require_same_model(session.experiment, run);
 } catch (const BadInput& error) {
-    session.experiment.section("train").reject(session.experiment.train.from.empty() ? "init_from" : "from", error.what());
+    session.experiment.section("train").reject(session.experiment.train.from.empty() ? "init_from" : "from",
+                                               error.what());
 }
 
 }  // namespace lathe::host

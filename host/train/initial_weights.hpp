@@ -15,7 +15,9 @@ Strings initial_tokenizer(const Experiment& experiment);
 void require_initial_bos_and_eos(const Session& session);
 
 // Gives a run's `tokens` their model's BOS and EOS, if its data has named neither.
-void inherit_bos_and_eos(const Experiment& experiment, Record& tokens);
+void inherit_bos_and_eos(const Record& source, Record& tokens);
+// What the run of train.init_from knows of its tokens.
+Record initial_tokens(const Experiment& experiment);
 
 // Overwrites the model's variables, if the experiment asks for that.
 void load_initial_weights(const Session& session);

@@ -215,8 +215,10 @@ void TrainingRun::warn_of_changes() const {
 }
 
 void TrainingRun::begin_launch() {
+    const std::optional<StoredRun>& parent = fork_ ? fork_->parent_run() : std::nullopt;
+    const Record earlier_tokens = parent ? parent->record.tokens : fork_ ? record_.tokens : initial_tokens(experiment_);
     record_.add_launch(session_, trainer_.progress.step);
-    inherit_bos_and_eos(experiment_, record_.tokens);
+    inherit_bos_and_eos(earlier_tokens, record_.tokens);
     warn_of_changes();
     record_.steps = trainer_.limit().steps;
     record_.diverged = false;
@@ -225,8 +227,7 @@ void TrainingRun::begin_launch() {
     record_state("running", "");
     write_atomically(directory_ / "experiment.toml",
                      experiment_.resolved_toml({{"train.from", fork_ ? fork_->parent.reference() : ""}}));
-    const bool new_fork = fork_ && fork_->is_new();
-    keep_tokenizer(new_fork ? tokenizer_files(StoredRun(fork_->parent.path)) : initial_tokenizer(experiment_), directory_);
+    keep_tokenizer(parent ? tokenizer_files(*parent) : initial_tokenizer(experiment_), directory_);
     keep_tokenizer(session_.data.facts().get("kept_files", Strings()), directory_);
     owner_->confirm();
     checkpoints_->set_aside_after(trainer_.progress.step);

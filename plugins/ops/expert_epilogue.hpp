@@ -25,7 +25,8 @@ struct ExpertEpilogue {
         const float* values;
         int step;
 
-        explicit Scales(const Array& array) : values(array ? array.as<float>() : nullptr), step(array.size() > 1 ? 1 : 0) {}
+        explicit Scales(const Array& array)
+            : values(array ? array.as<float>() : nullptr), step(array.size() > 1 ? 1 : 0) {}
         LATHE_DEVICE float of(int index) const { return values != nullptr ? values[index * step] : 1; }
     };
 
@@ -43,7 +44,8 @@ struct ExpertEpilogue {
           dy_of_expert(call.in(first + x_scales + 3)),
           present(bias || x_of_tile.values || x_of_expert.values || dy_of_tile.values || dy_of_expert.values) {}
 
-    // What holds for all rows of a tile. It copies what it needs: a reference would put the kernel's arguments on the stack.
+    // What holds for all rows of a tile. It copies what it needs: a reference would put the kernel's arguments on the
+    // stack.
     struct OfTile {
         Bias bias;
         bool present;

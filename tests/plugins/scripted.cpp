@@ -78,13 +78,17 @@ void read_step(const Call& call) { *call.out(0).as<float>() = static_cast<float>
 
 Plugins step_reading() {
     const char* revision = std::getenv("READ_STEP_REVISION");
-    return revised(revision != nullptr ? std::stoi(revision) : 1,
-                   op({.name = "read_step", .infer = [](const Signature& /*call*/) { return Types{{f32, {}}}; }})) +
+    return revised(revision != nullptr ? std::stoi(revision) : 1, op({.name = "read_step",
+                                                                      .infer =
+                                                                          [](const Signature& /*call*/) {
+                                                                              return Types{{f32, {}}};
+                                                                          }})) +
            kernel({"read_step", read_step}) + model<StepReader>({"step_reader"});
 }
 
-LATHE_PLUGIN(step_reading(), data_source<Slopes>({"slopes"}), model<Line>({"line"}), model<Unrepeatable>({"unrepeatable"}),
-             builder<PoisonedOperand>("quantizer", {"poisoned"}), backward_scheme<PoisonedGradient>({"poisoned"}));
+LATHE_PLUGIN(step_reading(), data_source<Slopes>({"slopes"}), model<Line>({"line"}),
+             model<Unrepeatable>({"unrepeatable"}), builder<PoisonedOperand>("quantizer", {"poisoned"}),
+             backward_scheme<PoisonedGradient>({"poisoned"}));
 
 }  // namespace
 }  // namespace lathe
