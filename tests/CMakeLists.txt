@@ -99,8 +99,8 @@ add_check(pytorch_oracle fast "test -x '${LATHE_TOOLS}/torch-python'"
 add_check(python_tools fast "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/python -m 'not slow'")
 add_check(python_tools_slow slow "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/python -m slow")
 
-add_check(whole_runs fast "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/runs -m 'not slow'")
-add_check(whole_runs_slow slow "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/runs -m slow")
+add_check(whole_runs fast "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/whole_runs -m 'not slow'")
+add_check(whole_runs_slow slow "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/whole_runs -m slow")
 add_check(extending fast "test -x ${python}" "PATH=${bin}:$PATH ${python} -m pytest -q tests/extending")
 set(transformers "'${LATHE_TOOLS}/transformers/bin/python'")
 set(exchange "PATH=${bin}:$PATH ${transformers} -m pytest -q -s tests/exchange")

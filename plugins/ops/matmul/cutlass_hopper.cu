@@ -23,10 +23,11 @@ using cutlass::layout::RowMajor;
 using Problem = cute::Shape<int, int, int>;
 using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
 
-// Each tile of a result belongs to one block, so the bits do not depend on the schedule.
-template <class Element>
+// Each tile of a result belongs to one block, so the bits do not depend on the schedule. The epilogue must depend on a
+// template parameter, or nvcc 13.0 hands the host compiler a type that it cannot read.
+template <class Element, int tile_columns = 128>
 struct Grouped {
-    using Tile = cute::Shape<cute::_128, cute::_128, cute::_64>;
+    using Tile = cute::Shape<cute::_128, cute::Int<tile_columns>, cute::_64>;
     using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
         Sm90, OpClassTensorOp, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, float,
         RowMajor*, 4, float, RowMajor*, 4, cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong,

@@ -56,7 +56,7 @@ def scores_of(
     path = path_now()  # a task with random prompts has asked other questions than were foreseen
     document = {
         "format": FORMAT,
-        "identity": identity,
+        "run": identity,
         "step": run.step,
         "variant": variant,
         "fingerprint": digest([suite.fingerprint, builds]),

@@ -115,6 +115,8 @@ def read_run(directory: Path, name: str, metric: str, expected_identity: str | N
         step=document.optional("step", int) or 0,
         score_files=sorted(directory.glob("scores/*.json")),
     )
+    for file in filter(None, [run.audit, run.contacts, *run.score_files]):
+        _require_own(file, identity)
     if _depends_on_micro_batch(document, run):
         run.micro_batches = _micro_batches(document, run.step)
     if run.state is State.FINISHED and metric in run.history.readings:
@@ -124,6 +126,13 @@ def read_run(directory: Path, name: str, metric: str, expected_identity: str | N
         else:
             run.state, run.reason = State.DIVERGED, f"its last {metric} is not finite"
     return run
+
+
+def _require_own(file: Path, identity: str) -> None:
+    """The files of release 1.0 name no run."""
+    owner = read_document(file).optional("run", str)
+    if owner not in (None, identity):
+        raise BadInput(f"{file} belongs to the run {owner}, and this one is {identity}; move it back or delete it")
 
 
 def _depends_on_micro_batch(document: Document, run: Run) -> bool:

@@ -1,0 +1,53 @@
+"""Quantizers and tensor_stats on the MSA Transformer, whose count of rows is known only at launch."""
+
+import json
+import random
+
+import pytest
+from commands import ROOT, flags, lathe, metrics
+
+MSA = """
+model = { type = "msa_transformer", layers = 1, width = 128, heads = 2, hidden = 128, dropout = 0, attention_dropout = 0, positions = 32, row_positions = 16 }
+data = { type = "msa", files = ["alignments"], max_tokens = 128, max_rows = 8, max_columns = 16, split = [4, 1] }
+train = { steps = 2, batch = 2, precision = "fp32", device = "cpu" }
+eval.batches = 1
+evaluators.tensor_stats.every = 1
+"""
+# Room for eight times the tokens, which the alignments do not use.
+ROOMY = ["data.max_tokens=512", "data.max_rows=16", "data.max_columns=32"]
+QUANTIZERS = [plugin["name"] for plugin in json.loads(lathe(ROOT, "plugins", "--json").stdout) if plugin["kind"] == "quantizer"]
+
+
+@pytest.fixture
+def study(tmp_path):
+    draws = random.Random(0)
+    (tmp_path / "alignments").mkdir()
+    for number in range(10):
+        rows = ("".join(draws.choices("ACDEFGHIKL", k=9)) for _ in range(2 + number % 5))
+        (tmp_path / f"alignments/{number}.a3m").write_text("".join(f">{i}\n{row}\n" for i, row in enumerate(rows)))
+    (tmp_path / "msa.toml").write_text(MSA)
+    return tmp_path
+
+
+def first_step(folder, name, *settings, file="msa.toml"):
+    lathe(folder, "run", file, "--out", name, *flags(*settings))
+    return {key: value for key, value in metrics(folder / name)[0].items() if key not in ("seconds", "tokens_per_s")}
+
+
+@pytest.mark.parametrize("quantizer", QUANTIZERS)
+def test_every_quantizer_gives_the_same_in_any_room(study, quantizer):
+    operands = ", ".join(f"{operand}={{type='{quantizer}'}}" for operand in ("weight", "activation"))
+    settings = [f"quantize.q={{match='blocks.*', {operands}}}", "train.fuse=false", "optimizer.lr=0"]
+    tight, roomy = first_step(study, "tight", *settings), first_step(study, "roomy", *settings, *ROOMY)
+    assert "stats/blocks.0.up/activation/rms" in tight
+    assert roomy == pytest.approx(tight, rel=1e-3, abs=1e-7, nan_ok=True)
+
+
+@pytest.mark.parametrize("arm", ["quartet", "nvidia", "quartet-ii"])
+def test_the_shipped_backward_schemes_train_it(study, arm):
+    (study / "arm.toml").write_text(f'extends = ["msa.toml", "{ROOT}/experiments/quartet/arms/{arm}.toml"]\n')
+    exact = first_step(study, "exact")
+    for name, room in [("tight", []), ("roomy", ROOMY)]:
+        quantized = first_step(study, name, *room, file="arm.toml")
+        assert quantized["loss"] == pytest.approx(exact["loss"], rel=0.05)
+        assert quantized["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.25)
