@@ -43,8 +43,6 @@ bool has_ended(pid_t process) {
 
 Child::Child(const Strings& arguments, const std::map<std::string, std::string>& environment, const fs::path& output) {
     Strings words{fs::read_symlink("/proc/self/exe")}, variables;
-    // After a relink or a reinstall, the running program has lost its name, and only the link still leads to it.
-    const std::string program = fs::exists(words[0]) ? words[0] : "/proc/self/exe";
     words.insert(words.end(), arguments.begin(), arguments.end());
     for (char** entry = environ; *entry != nullptr; ++entry) {
         const std::string name(*entry, std::strcspn(*entry, "="));
@@ -65,7 +63,11 @@ Child::Child(const Strings& arguments, const std::map<std::string, std::string>&
         dup2(file, STDOUT_FILENO);
         dup2(file, STDERR_FILENO);
     }
-    if (getppid() == parent) execve(program.c_str(), argv.data(), envp.data());
+    if (getppid() == parent) {
+        execve(argv[0], argv.data(), envp.data());
+        // After a relink or a reinstall, the running program has lost its name, and only the link still leads to it.
+        execve("/proc/self/exe", argv.data(), envp.data());
+    }
     _exit(127);
 }
 

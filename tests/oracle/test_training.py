@@ -67,7 +67,9 @@ class UnfusedMuon:
     """PyTorch's Muon on q, k, v, gate and up as parameters of their own, which share the fused matrices' memory."""
 
     def __init__(self, weights, **settings):
-        self.matrices = {name: value for name, value in weights.items() if name.startswith("blocks") and value.dim() == 2}
+        self.matrices = {
+            name: value for name, value in weights.items() if name.startswith("blocks") and value.dim() == 2
+        }
         self.layers = self.parts(lambda matrix: matrix.detach())
         self.muon = torch.optim.Muon(self.layers, **settings)
 
@@ -76,7 +78,9 @@ class UnfusedMuon:
         return [
             part
             for name, matrix in self.matrices.items()
-            for part in tensor_of(matrix).split(qkv if "qkv" in name else len(matrix) // (2 if "gate_up" in name else 1))
+            for part in tensor_of(matrix).split(
+                qkv if "qkv" in name else len(matrix) // (2 if "gate_up" in name else 1)
+            )
         ]
 
     def step(self):

@@ -3,6 +3,7 @@
 #include <lathe/kernel.hpp>
 #include <lathe/layers.hpp>
 #include <lathe/op.hpp>
+#include <lathe/random.hpp>
 #include <lathe/revision.hpp>
 #include <lathe/scheme.hpp>
 

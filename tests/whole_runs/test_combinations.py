@@ -23,7 +23,10 @@ def everywhere(quantizer, **keys):
 
 # The operands' quantizers, and the backward scheme.
 RECIPES = [
-    (forward("QuestMXFP4Quantizer") | {"gradient": {"type": "AlbertTsengQuantizer", "rerotate": "signs"}}, BOTH_MATMULS),
+    (
+        forward("QuestMXFP4Quantizer") | {"gradient": {"type": "AlbertTsengQuantizer", "rerotate": "signs"}},
+        BOTH_MATMULS,
+    ),
     (forward("NVFP4Quantizer") | {"gradient": {"type": "MSEdenQuantizer", "rerotate": "signs"}}, BOTH_MATMULS),
     (forward("NVFP4Quantizer", delayed_amax=True), None),
     (forward("LSQQuantizer"), None),
@@ -43,11 +46,19 @@ def draw_tables(draws):
     """Quantizers need whole blocks, so only the other experiments have odd sizes."""
     choose = draws.choice
     kind, quantized = choose(["llama", "gpt", "crammed_bert", "msa_transformer"]), draws.random() < 0.6
-    heads, head_size, hidden, length = (2, 16, 64, 32) if quantized else (3, choose([2, 10]), choose([5, 33]), choose([7, 17]))
+    heads, head_size, hidden, length = (
+        (2, 16, 64, 32) if quantized else (3, choose([2, 10]), choose([5, 33]), choose([7, 17]))
+    )
     tables = {
         "model": {"type": kind, "layers": choose([1, 2]), "width": heads * head_size, "heads": heads, "hidden": hidden},
         "data": {"type": "text", "files": ["corpus.txt"], "length": length, "split": [4, 1]},
-        "train": {"steps": STEPS, "batch": 4, "micro_batch": choose([1, 2]), "device": "cpu", "precision": choose(["fp32", "bf16", "fp16"])},
+        "train": {
+            "steps": STEPS,
+            "batch": 4,
+            "micro_batch": choose([1, 2]),
+            "device": "cpu",
+            "precision": choose(["fp32", "bf16", "fp16"]),
+        },
         "optimizer": choose([{"type": "adamw"}, {"type": "muon"}, {"type": "sgd", "momentum": 0.9}]),
         "schedule": choose([{"type": "wsd", "decay": 2}, {"type": "cosine", "warmup": 2}, {"type": "cramming"}]),
         "eval": {"batches": 1},
@@ -55,7 +66,14 @@ def draw_tables(draws):
         "backward": {},
     }
     if kind == "msa_transformer":
-        tables["data"] = {"type": "msa", "files": ["alignments"], "max_tokens": 128, "max_rows": 8, "max_columns": 16, "split": [4, 1]}
+        tables["data"] = {
+            "type": "msa",
+            "files": ["alignments"],
+            "max_tokens": 128,
+            "max_rows": 8,
+            "max_columns": 16,
+            "split": [4, 1],
+        }
     if kind in ("llama", "gpt") and draws.random() < 0.5:
         tables["model"]["experts"] = choose([2, 4])
         tables["router"] = choose([{"k": 2}, {"k": 2, "balance_loss": 0.01}, {"type": "sinkhorn"}])

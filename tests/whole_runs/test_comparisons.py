@@ -27,7 +27,15 @@ def test_runs_that_are_limited_by_hours_have_all_the_cores(tmp_path, monkeypatch
 
 def test_validation_sees_the_step_of_the_weights(tmp_path):
     plugins = BUILD / "tests/scripted"
-    train(tmp_path, "run", "model={type='step_reader'}", "train.steps=5", "eval.every=2", "eval.batches=1", plugins=plugins)
+    train(
+        tmp_path,
+        "run",
+        "model={type='step_reader'}",
+        "train.steps=5",
+        "eval.every=2",
+        "eval.batches=1",
+        plugins=plugins,
+    )
     logged = metrics(tmp_path / "run")
     assert [line["loss"] for line in logged] == [0, 1, 2, 3, 4]
     assert {line["step"]: line["val_loss"] for line in logged if "val_loss" in line} == {2: 2, 4: 4, 5: 5}
@@ -45,7 +53,9 @@ def test_a_decay_to_zero_wastes_no_step(tmp_path, schedule):
 
 def test_a_muon_run_of_release_1_finishes_unsplit_and_a_new_one_is_another_run(tmp_path):
     stopped = shutil.copytree(ROOT / "tests/released/stopped-1.0", tmp_path / "stopped")
-    assert "optimizer.split was unset" in refusal(stopped, "run", "muon.toml", "--out", "muon", *flags("optimizer.split=true"))
+    assert "optimizer.split was unset" in refusal(
+        stopped, "run", "muon.toml", "--out", "muon", *flags("optimizer.split=true")
+    )
     (stopped / "grid").mkdir()
     (stopped / "muon").rename(stopped / "grid/seed-0")
     (stopped / "grid.toml").write_text('extends = ["muon.toml"]\n[grid.axes]\nseed = [0]\n')
@@ -53,7 +63,10 @@ def test_a_muon_run_of_release_1_finishes_unsplit_and_a_new_one_is_another_run(t
     assert "skip     seed-0" in grid(stopped).stdout
     lathe(stopped, "run", "muon.toml", "--out", "new")
     old, new = (stopped / run for run in ("grid/seed-0", "new"))
-    assert [tomllib.loads((run / "experiment.toml").read_text())["optimizer"]["split"] for run in (old, new)] == [False, True]
+    assert [tomllib.loads((run / "experiment.toml").read_text())["optimizer"]["split"] for run in (old, new)] == [
+        False,
+        True,
+    ]
     assert record_of(old)["identity"] != record_of(new)["identity"]
     assert len(record_of(old)["launches"]) == 2
 
@@ -63,7 +76,9 @@ def test_an_fp16_run_is_scored_in_fp32_and_audited_while_its_scale_is_too_large(
     assert metrics(tmp_path / "run")[0]["skipped"]
     scored = json.loads(lathe(tmp_path, "eval", "run", "--json", *flags("train.precision=fp32")).stdout)
     assert scored["val_loss"] == pytest.approx(metrics(tmp_path / "run")[-1]["val_loss"], rel=1e-3)
-    assert json.loads(lathe(tmp_path, "audit", "run", "--batches", 2, "--draws", 2, "--json").stdout)["verdict"] == "exact"
+    assert (
+        json.loads(lathe(tmp_path, "audit", "run", "--batches", 2, "--draws", 2, "--json").stdout)["verdict"] == "exact"
+    )
 
 
 def test_an_architecture_is_a_compute_capability(tmp_path):

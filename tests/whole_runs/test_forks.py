@@ -4,7 +4,19 @@ import shutil
 
 import numpy
 import pytest
-from commands import cut_back, flags, grid, lathe, metrics, prepare_words, record_of, tokens_of, train, write_grid, write_tokenizer
+from commands import (
+    cut_back,
+    flags,
+    grid,
+    lathe,
+    metrics,
+    prepare_words,
+    record_of,
+    tokens_of,
+    train,
+    write_grid,
+    write_tokenizer,
+)
 from safetensors.numpy import load_file
 
 LSQ = "quantize.q={match='blocks.*', weight={type='LSQQuantizer'}}"
@@ -53,7 +65,9 @@ def test_it_keeps_its_place_in_the_data_or_says_why_not(tmp_path, parent):
     assert losses(tmp_path / "same") == losses(tmp_path / "unbroken")[4:]
     for key, value in [("seed", 1), ("data.length", 16)]:
         assert f"because of a change in {key}" in fork(tmp_path, key, "train.steps=5", f"{key}={value}").stderr
-    assert "text that it has trained on" in fork(tmp_path, "leak", "train.steps=5", "data.split=[1, 1]", status=2).stderr
+    assert (
+        "text that it has trained on" in fork(tmp_path, "leak", "train.steps=5", "data.split=[1, 1]", status=2).stderr
+    )
 
 
 # Adam's first update is the rate times the sign of the gradient.
@@ -79,7 +93,9 @@ def test_only_the_state_that_is_fresh_does_so(tmp_path):
     train(tmp_path, "parent", "train.steps=8", ADAM, "optimizer.groups.head={type='sgd', match='head.*'}")
     fork(tmp_path, "switched", "train.steps=9", ADAM)
     fork(tmp_path, "kept", "train.steps=9", ADAM, "optimizer.groups.head={type='sgd', match='head.*'}")
-    before, switched, kept = (weights(tmp_path / run, step) for run, step in [("parent", 8), ("switched", 9), ("kept", 9)])
+    before, switched, kept = (
+        weights(tmp_path / run, step) for run, step in [("parent", 8), ("switched", 9), ("kept", 9)]
+    )
     assert numpy.abs(switched["head.weight"] - before["head.weight"]) == pytest.approx(1e-3, rel=1e-3)
     assert (switched["blocks.0.qkv.weight"] == kept["blocks.0.qkv.weight"]).all()
 

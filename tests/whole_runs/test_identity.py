@@ -7,7 +7,21 @@ import subprocess
 
 import numpy
 import pytest
-from commands import BUILD, ROOT, copy_install, cut_back, flags, grid, lathe, metrics, record_of, saved_steps, train, write_grid, write_tiny
+from commands import (
+    BUILD,
+    ROOT,
+    copy_install,
+    cut_back,
+    flags,
+    grid,
+    lathe,
+    metrics,
+    record_of,
+    saved_steps,
+    train,
+    write_grid,
+    write_tiny,
+)
 
 SINKHORN = ["model.experts=2", "router.type=sinkhorn"]
 
@@ -134,7 +148,9 @@ def test_a_finished_run_is_evaluated_again_when_its_evaluation_changes(tmp_path)
     train(tmp_path, "direct", *short, *more)
     again, direct = metrics(tmp_path / "run"), metrics(tmp_path / "direct")
     assert [line["step"] for line in again] == [1, 2, 3]
-    assert [again[-1][key] for key in ("val_loss", "val_tokens", "sample")] == [direct[-1][key] for key in ("val_loss", "val_tokens", "sample")]
+    assert [again[-1][key] for key in ("val_loss", "val_tokens", "sample")] == [
+        direct[-1][key] for key in ("val_loss", "val_tokens", "sample")
+    ]
 
     shutil.rmtree(tmp_path / "run/checkpoints")
     assert "cannot be evaluated again" in train(tmp_path, "run", *short, status=2).stderr
@@ -146,6 +162,8 @@ def test_so_are_the_runs_of_a_grid(tmp_path):
     write_grid(tmp_path, "seed = [0]")
     for batches, action in [(1, "start"), (1, "skip"), (2, "resume")]:
         settings = ["train.steps=2", f"eval.batches={batches}"]
-        assert json.loads(grid(tmp_path, *settings, words=["--dry-run", "--json"]).stdout)["runs"][0]["action"] == action
+        assert (
+            json.loads(grid(tmp_path, *settings, words=["--dry-run", "--json"]).stdout)["runs"][0]["action"] == action
+        )
         grid(tmp_path, *settings)
         assert metrics(tmp_path / "grid/seed-0")[-1]["val_tokens"] == batches * 4 * 48

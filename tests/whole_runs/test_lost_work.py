@@ -72,7 +72,9 @@ def test_a_stop_ends_an_evaluation_and_the_resume_repeats_it(tmp_path, slow, ran
     quick = [*(slow if slow is LONG_VALIDATION else []), "eval.batches=1"]
     train(tmp_path, "run", *same, *quick)
     train(tmp_path, "unbroken", *same, *quick)
-    resumed, unbroken = ([(line["loss"], line.get("val_loss")) for line in metrics(tmp_path / run)] for run in ("run", "unbroken"))
+    resumed, unbroken = (
+        [(line["loss"], line.get("val_loss")) for line in metrics(tmp_path / run)] for run in ("run", "unbroken")
+    )
     assert resumed == unbroken
     assert resumed[1][1] is not None
 
@@ -126,11 +128,15 @@ def test_a_prune_that_fails_is_a_warning_and_is_made_up_for(tmp_path, monkeypatc
 
 def test_plan_counts_the_copy_for_saving_and_a_run_without_room_does_without(tmp_path):
     write_tiny(tmp_path)
-    large = flags("model.vocab=300000", "data.length=2", "train.batch=1", "train.steps=2", "checkpoint.every=1", "eval.batches=1")
+    large = flags(
+        "model.vocab=300000", "data.length=2", "train.batch=1", "train.steps=2", "checkpoint.every=1", "eval.batches=1"
+    )
     plan = json.loads(lathe(tmp_path, "plan", "tiny.toml", "--json", *large).stdout)
     # Each parameter has two moments, in fp32.
     assert plan["saving_host_bytes"] == 12 * plan["parameters"]
-    in_step = json.loads(lathe(tmp_path, "plan", "tiny.toml", "--json", *large, *flags("checkpoint.background=false")).stdout)
+    in_step = json.loads(
+        lathe(tmp_path, "plan", "tiny.toml", "--json", *large, *flags("checkpoint.background=false")).stdout
+    )
     assert in_step["saving_host_bytes"] == 4 * 300000 * 64
 
     limit = plan["peak_bytes"] + plan["saving_host_bytes"]  # of which the program itself takes a part
@@ -173,7 +179,8 @@ def test_a_grid_outlives_a_reinstall(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", ["eval run --batches 1 --json", "plan tiny.toml --json", "sample run --tokens 3", "status run", "plugins"]
+    "command",
+    ["eval run --batches 1 --json", "plan tiny.toml --json", "sample run --tokens 3", "status run", "plugins"],
 )
 def test_output_that_cannot_be_written_fails_the_command(tmp_path, command):
     train(tmp_path, "run", "train.steps=1")

@@ -15,7 +15,9 @@ evaluators.tensor_stats.every = 1
 """
 # Room for eight times the tokens, which the alignments do not use.
 ROOMY = ["data.max_tokens=512", "data.max_rows=16", "data.max_columns=32"]
-QUANTIZERS = [plugin["name"] for plugin in json.loads(lathe(ROOT, "plugins", "--json").stdout) if plugin["kind"] == "quantizer"]
+QUANTIZERS = [
+    plugin["name"] for plugin in json.loads(lathe(ROOT, "plugins", "--json").stdout) if plugin["kind"] == "quantizer"
+]
 
 
 @pytest.fixture
