@@ -14,7 +14,7 @@ BOTH_MATMULS = "Q(E)Q(Wt)t_Q(Et)Q(Xt)t"
 
 
 def forward(quantizer, **keys):
-    return dict.fromkeys(["weight", "activation"], {"type": quantizer, **keys})
+    return {operand: {"type": quantizer, **keys} for operand in ("weight", "activation")}
 
 
 def everywhere(quantizer, **keys):

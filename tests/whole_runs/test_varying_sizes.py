@@ -7,7 +7,7 @@ import pytest
 from commands import ROOT, flags, lathe, metrics
 
 MSA = """
-model = { type = "msa_transformer", layers = 1, width = 128, heads = 2, hidden = 128, dropout = 0, attention_dropout = 0, positions = 32, row_positions = 16 }
+model = { type = "msa_transformer", layers = 1, width = 128, heads = 2, positions = 32, row_positions = 16 }
 data = { type = "msa", files = ["alignments"], max_tokens = 128, max_rows = 8, max_columns = 16, split = [4, 1] }
 train = { steps = 2, batch = 2, precision = "fp32", device = "cpu" }
 eval.batches = 1
@@ -15,6 +15,8 @@ evaluators.tensor_stats.every = 1
 """
 # Room for eight times the tokens, which the alignments do not use.
 ROOMY = ["data.max_tokens=512", "data.max_rows=16", "data.max_columns=32"]
+# Dropout's random numbers depend on the room, and an update would spread a difference in rounding.
+STILL = ["model.dropout=0", "model.attention_dropout=0", "optimizer.lr=0"]
 QUANTIZERS = [
     plugin["name"] for plugin in json.loads(lathe(ROOT, "plugins", "--json").stdout) if plugin["kind"] == "quantizer"
 ]
@@ -39,7 +41,7 @@ def first_step(folder, name, *settings, file="msa.toml"):
 @pytest.mark.parametrize("quantizer", QUANTIZERS)
 def test_every_quantizer_gives_the_same_in_any_room(study, quantizer):
     operands = ", ".join(f"{operand}={{type='{quantizer}'}}" for operand in ("weight", "activation"))
-    settings = [f"quantize.q={{match='blocks.*', {operands}}}", "train.fuse=false", "optimizer.lr=0"]
+    settings = [f"quantize.q={{match='blocks.*', {operands}}}", "train.fuse=false", "model.hidden=128", *STILL]
     tight, roomy = first_step(study, "tight", *settings), first_step(study, "roomy", *settings, *ROOMY)
     assert "stats/blocks.0.up/activation/rms" in tight
     assert roomy == pytest.approx(tight, rel=1e-3, abs=1e-7, nan_ok=True)
@@ -48,8 +50,8 @@ def test_every_quantizer_gives_the_same_in_any_room(study, quantizer):
 @pytest.mark.parametrize("arm", ["quartet", "nvidia", "quartet-ii"])
 def test_the_shipped_backward_schemes_train_it(study, arm):
     (study / "arm.toml").write_text(f'extends = ["msa.toml", "{ROOT}/experiments/quartet/arms/{arm}.toml"]\n')
-    exact = first_step(study, "exact")
+    exact = first_step(study, "exact", *STILL)
     for name, room in [("tight", []), ("roomy", ROOMY)]:
-        quantized = first_step(study, name, *room, file="arm.toml")
+        quantized = first_step(study, name, *STILL, *room, file="arm.toml")
         assert quantized["loss"] == pytest.approx(exact["loss"], rel=0.05)
         assert quantized["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.25)
