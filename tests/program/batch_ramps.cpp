@@ -82,7 +82,8 @@ TEST_CASE_FIXTURE(WithBert, "a run that is killed and stopped within its ramp en
     succeed(run + "broken");
     CHECK(metrics("broken") == metrics("whole"));
     CHECK(weights("broken") == weights("whole"));
-    CHECK_CONTAINS(succeed(run + "relaid --set train.micro_batch=8").errors, "train.batch_ramp depend on that layout");
+    refuse(run + "relaid --set train.micro_batch=8", {"train.micro_batch was", "and is now 8"});
+    CHECK_CONTAINS(succeed(run + "relaid --ranks 2").errors, "train.batch_ramp depend on that layout");
 }
 
 // Whatever the machine's pace, each rate and batch follows from the time that the step before it logged.

@@ -249,12 +249,12 @@ TEST_CASE_FIXTURE(MegatronScratch, "a run that is killed and loses its cache end
 TEST_CASE_FIXTURE(MegatronScratch, "a fork keeps its parent's order, or says that it does not") {
     succeed("run mega.toml --out parent");
     const std::string fork = "run mega.toml --from parent --set train.steps=";
-    CHECK(!contains(succeed(fork + "14 --out within").errors, "not the parent's"));
-    CHECK_CONTAINS(succeed(fork + "15 --out beyond").errors, "its order is not the parent's");
+    CHECK(!contains(succeed(fork + "14 --out within").errors, "cannot keep its place"));
+    CHECK_CONTAINS(succeed(fork + "15 --out beyond").errors, "cannot keep its place in the data");
 
     const std::string pinned = "run mega.toml --set data.samples=110 ";
     CHECK_CONTAINS(succeed(pinned + "--out short").errors, "its order spans 2 epochs");
-    CHECK(!contains(succeed(pinned + "--set train.steps=20 --from short --out fork").errors, "not the parent's"));
+    CHECK(!contains(succeed(pinned + "--set train.steps=20 --from short --out fork").errors, "cannot keep its place"));
     succeed(pinned + "--set train.steps=20 --out whole");
     CHECK(weights("fork") == weights("whole"));
 }

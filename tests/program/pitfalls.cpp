@@ -90,7 +90,8 @@ TEST_CASE_FIXTURE(WithExperts, "the plan shows what frequent saves and evaluatio
         " moe.toml --set train.steps=250000 --set checkpoint.keep_every=50 --set eval.every=50 --set eval.batches=100";
     const Json plan = Json::parse(succeed("plan --json" + settings).out);
     CHECK(plan["checkpoints_written"] == 5000);
-    CHECK(plan["disk_bytes"] == 5000 * plan["checkpoint_bytes"].get<int64_t>());
+    // The milestones before the last step, the two latest of those saved by time, and one that is being written.
+    CHECK(plan["disk_bytes"] == (4999 + 3) * plan["checkpoint_bytes"].get<int64_t>());
     CHECK(plan["evaluation_share"].get<double>() == doctest::Approx(100.0 / (100 + 50 * 3)).epsilon(0.01));
     CHECK(plan["active_parameters"] < plan["parameters"]);
 }

@@ -162,7 +162,8 @@ TEST_CASE_FIXTURE(Ranks, "evaluators see the whole model while its experts are d
     CHECK(divided.at("sample") == whole.at("sample"));
     const char* const key = "stats/blocks.0.qkv/gradient/rms";
     CHECK(divided.at(key).get<double>() == doctest::Approx(whole.at(key).get<double>()).epsilon(1e-4).scale(0));
-    refuse(line + experts_over(2), {"rows whose count varies", "train.expert_ranks"});
+    succeed(line + " --out experts" + experts_over(2));
+    CHECK(metrics("experts").back().at("stats/blocks.0.up/activation/rms").get<double>() > 0);
 }
 
 TEST_CASE_FIXTURE(Ranks, "what a quantizer learns from its first batch is the same on every rank") {

@@ -86,7 +86,8 @@ TEST_CASE_FIXTURE(Scratch, "a fork continues its parent's step, state and data")
     CHECK_CONTAINS(succeed(run + "--out fork --set train.steps=9 --from parent:4").out, "already finished");
     refuse(run + "--out other --from parent:3", {"no step 3", "4, 6"});
     refuse(run + "--out other --from parent", {"train.steps", "already reached"});
-    refuse(run + "--out other --from parent:4 --set model.width=32", {"embed.weight is F32[256, 64]"});
+    refuse(run + "--out other --from parent:4 --set model.width=32", {"model.width = 32", "were made for 64"});
+    refuse(run + "--out other --from parent:4 --set model.vocab=300", {"embed.weight is F32[256, 64]"});
     CHECK(!fs::exists(directory / "other"));
 }
 

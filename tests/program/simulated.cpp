@@ -213,7 +213,8 @@ TEST_CASE_FIXTURE(Simulated, "a run records the generic kernel where no tuned on
     CHECK(!contains(succeed(plan + "bf16").out, "generic"));
     CHECK_CONTAINS(succeed(plan + "fp32").out,
                    "swiglu: the generic kernel, because no tuned variant takes these dtypes");
-    CHECK_CONTAINS(succeed(plan + "bf16 --set model.hidden=44").out, "swiglu: the generic kernel, because its rows");
+    CHECK_CONTAINS(succeed(plan + "bf16 --set model.multiple_of=1").out,
+                   "swiglu: the generic kernel, because its rows");
 }
 
 TEST_CASE_FIXTURE(Simulated, "NCCL passes its check, and uses NVLS only where a run need not repeat its bits") {

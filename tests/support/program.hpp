@@ -91,5 +91,9 @@ type = "Q(E)Q(Wt)t_Q(Et)Q(Xt)t"
 
 }  // namespace lathe::test
 
-#define CHECK_CONTAINS(whole, part) \
-    CHECK_MESSAGE(lathe::test::contains(whole, part), (whole), " lacks: ", std::string(part))
+// `whole` is evaluated once, and outside the check: doctest deadlocks if a message that it is printing fails another.
+#define CHECK_CONTAINS(whole, part)                                                                    \
+    do {                                                                                               \
+        const std::string searched(whole);                                                             \
+        CHECK_MESSAGE(lathe::test::contains(searched, part), searched, " lacks: ", std::string(part)); \
+    } while (false)
