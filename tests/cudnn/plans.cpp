@@ -47,13 +47,14 @@ std::string properties_of(int64_t sm) {
 }
 
 std::vector<Blueprint> blueprints_of(const std::string& subject, int64_t sm) {
+    static const auto shared_registry = registry_with({});  // blueprints point into it
+    const Registry& registry = *shared_registry;
     if (subject.ends_with(".toml")) {
-        const auto experiment = load_experiment(subject, {"train.device=cuda"});
-        const Data data(*experiment, Opening::synthetic);
-        return blueprints_for({*experiment, data, assume_device(*experiment, sm)}, {.training = true},
-                              experiment->train.micro_batch);
+        const Experiment experiment(read_experiment(subject, {"train.device=cuda"}), shared_registry);
+        const Data data(experiment, Opening::synthetic);
+        return blueprints_for({experiment, data, assume_device(experiment, sm)}, {.training = true},
+                              experiment.train.micro_batch);
     }
-    static const Registry registry;
     const Device device(registry, "cuda", {"survey=true", "assume=true", text("architecture=", sm)});
     std::vector<Blueprint> traced;
     for (const Plugin* example : registry.all("case")) {

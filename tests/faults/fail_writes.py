@@ -30,7 +30,7 @@ class Bench:
     def __init__(self, folder, library):
         self.folder, self.library, self.run = folder, library, folder / "run"
         write_workloads(folder, STEPS)
-        finish(folder, command("dense", "unbroken", *SMALL))
+        finish(folder, command("dense", "unbroken", *SMALL, f"checkpoint.keep_at={SAVED}"))
         self.expected = outcome(folder / "unbroken")
 
         finish(folder, command("dense", "start", *SMALL, f"checkpoint.keep_at={SAVED}"))

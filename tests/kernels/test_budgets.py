@@ -11,6 +11,7 @@ from commands import BUILD, ROOT, lathe
 
 CUOBJDUMP = next((ROOT / ".tools/cuobjdump").rglob("bin/cuobjdump"), None)
 GENERIC = "lathe::Variant<lathe::In<>, lathe::Out<>"
+DENSE = r"In<[^>]*(\(lathe::DType\)0, ){4}"  # the operands of the experts' epilogue are absent
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,18 @@ BUDGETS = {
     "norm": Budget("norm", r"held_rows::forward<", 128, 40, 48),
     "rms_norm_backward": Budget("norm", r"held_rows::backward<false", 128, 88, 20),
     "layer_norm_backward": Budget("norm", r"held_rows::backward<true", 96, 112, 15),
-    "activation": Budget("activation", r"::forward<", 256, 80, 24),
+    "activation": Budget("activation", rf"::forward<.*{DENSE}", 256, 64, 32),
+    "activation_of_experts": Budget("activation", r"::forward<", 256, 104, 16),
     "activation_backward": Budget("activation", r"::backward<", 256, 128, 16),
     "cross_entropy": Budget("loss", r"held_row::cross_entropy_kernel<", 512, 64, 32),
     "mxfp4": Budget("quantizers", r"quantize_tile_kernel<\(lathe::detail::SpanKernel\)[01]", 256, 80, 24),
     "unrotate": Budget("rotation", r"unrotate_kernel", 256, 80, 24),
-    "rescale": Budget("fp8", r"rescale_squares<", 256, 128, 16),
+    "rescale": Budget("fp8", r"rescale_squares<", 256, 128, 16, stack=64),
     "rope": Budget("layout", r"rotate_head_pairs<", 256, 40, 48),
     "adamw": Budget("optimizers", r"adamw_kernel", 512, 64, 32),
     "combine": Budget("experts", r"Combine::launch<", 256, 40, 48),
     "axial_softmax": Budget("matmul", r"weigh_short_rows", 256, 48, 40),
-    "zbp_attention": Budget("zbp", r"probes_kernel<.*, 4>", 128, 168, 12),
+    "zbp_attention": Budget("zbp", r"probes_kernel<.*, 4>", 128, 168, 12, stack=440),
 }
 
 

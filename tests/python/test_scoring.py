@@ -247,10 +247,9 @@ def test_init_from_takes_the_weights_alone_and_is_part_of_the_identity(folder):
         ("model.layers=3", "no tensor blocks.2"),
         ("model.layers=1", "has the parameter blocks.1"),
         ("model.hidden=64", "F32[128, 64]"),
+        ("model.rope_base=500", "were made for 10000.0"),
     ]:
         assert phrase in refusal(folder, "run", "tiny.toml", *flags("train.init_from=by_bytes", setting))
-    said = train(folder, "turned", "train.init_from=by_bytes", "model.rope_base=500", "train.steps=1").stderr
-    assert "model.rope_base is 500.0, and the initial weights were made for 10000.0" in said
 
 
 def test_a_masked_model_is_refused(tmp_path):

@@ -35,12 +35,13 @@ inline int64_t estimated_workspace(const AttentionSlice& slice) {
     if (!slice.backward) return workspace_slack;
     const AttentionShape& shape = slice.whole;
     const int64_t length = round_up(shape.length, 128);
-    // To repeat its bits it keeps each head's scores, unless it has Blackwell's kernel. Otherwise it keeps dq in fp32.
-    const int64_t bytes_of_score = !slice.deterministic || slice.architecture / 10 == 10 ? 0
-                                   : slice.architecture == 90                            ? 2
-                                                                                         : 4;
-    const int64_t per_row =
-        std::max(bytes_of_score * length, 4 * shape.head_size) + (shape.group() > 1 ? 8 * shape.head_size : 0) + 16;
+    // To repeat its bits, and for the shortest samples, it keeps each head's scores. Otherwise it keeps dq in fp32.
+    // Blackwell's deterministic kernel needs neither.
+    const bool blackwell = slice.architecture / 10 == 10;
+    const bool keeps_scores = !blackwell && (slice.deterministic || length == 128);
+    const int64_t scores = keeps_scores ? length * (slice.architecture == 90 ? 2 : 4) : 0;
+    const int64_t dq = blackwell && slice.deterministic ? 0 : 4 * shape.head_size;
+    const int64_t per_row = std::max(scores, dq) + (shape.group() > 1 ? 8 * shape.head_size : 0) + 16;
     return slice.batch * slice.kv_heads * shape.group() * length * per_row + workspace_slack;
 }
 
