@@ -38,7 +38,7 @@ inline int64_t estimated_workspace(const AttentionSlice& slice) {
     // To repeat its bits, and for the shortest samples, it keeps each head's scores. Otherwise it keeps dq in fp32.
     // Blackwell's deterministic kernel needs neither.
     const bool blackwell = slice.architecture / 10 == 10;
-    const bool keeps_scores = !blackwell && (slice.deterministic || length == 128);
+    const bool keeps_scores = slice.deterministic ? !blackwell : length == 128;
     const int64_t scores = keeps_scores ? length * (slice.architecture == 90 ? 2 : 4) : 0;
     const int64_t dq = blackwell && slice.deterministic ? 0 : 4 * shape.head_size;
     const int64_t per_row = std::max(scores, dq) + (shape.group() > 1 ? 8 * shape.head_size : 0) + 16;
