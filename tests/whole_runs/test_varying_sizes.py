@@ -55,3 +55,12 @@ def test_the_shipped_backward_schemes_train_it(study, arm):
         quantized = first_step(study, name, *STILL, *room, file="arm.toml")
         assert quantized["loss"] == pytest.approx(exact["loss"], rel=0.05)
         assert quantized["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.25)
+
+
+def test_zbp_probes_an_activation_alike_fused_or_not(study):
+    settings = ["backward.zbp={n=2, site=16, except='*.attention'}", *STILL, *ROOMY]
+    fused, composed = (
+        first_step(study, "fused", *settings),
+        first_step(study, "composed", *settings, "train.fuse=false"),
+    )
+    assert composed["grad_norm"] == pytest.approx(fused["grad_norm"], rel=1e-3)

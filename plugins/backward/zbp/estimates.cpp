@@ -26,6 +26,7 @@ Tensor by_evaluating(const Probing& probing, const Input& input, const Evaluate&
     const Tensor shared = directions(probing, input.name, input.site)[0];
     const Tensor unmoved = probing.central ? Tensor() : box(perturbed(probing, input, shared, 0, 0));
     const int64_t sites = input.x.type().size() / input.site / parts;
+    require(gradient.type().size() % sites == 0, input.name, ": ", sites, " sites cannot share out ", gradient.type());
     Tensor total;
     for (int64_t part = 0; part < parts; ++part) {
         for (int64_t index = 0; index < probing.count; ++index) {
@@ -33,7 +34,8 @@ Tensor by_evaluating(const Probing& probing, const Input& input, const Evaluate&
                 return box(perturbed(probing, input, shared, index, sign, part, parts));
             };
             const Tensor above = moved(1), below = probing.central ? moved(-1) : unmoved;
-            Tensor changes = emit("zbp_read", {gradient, above, below}, {{"sites", sites}})[0];
+            Tensor changes =
+                emit("zbp_read", {gradient, above, below}, {{"outputs_each", gradient.type().size() / sites}})[0];
             if (readout != Readout::own_token) {
                 const Shape by_token{input.x.dim(0), input.x.dim(1), sites / input.x.dim(0) / input.x.dim(1)};
                 changes = emit("zbp_suffix", {reshape(changes, by_token)},

@@ -28,9 +28,10 @@ Types infer_fused(const Signature& call) {
 Types infer_read(const Signature& call) {
     require_same_shape(call.input(0), call.input(1));
     require_same_shape(call.input(0), call.input(2));
-    const auto sites = call.get<int64_t>("sites");
-    require(call.input(0).size() % sites == 0, sites, " sites cannot share out ", call.input(0));
-    return {{f32, {sites}}};
+    // The count of sites would not do as the attribute, since it varies with the rows.
+    const auto each = call.get<int64_t>("outputs_each");
+    require(each > 0 && call.input(0).size() % each == 0, call.input(0), " does not divide into sites of ", each);
+    return {{f32, {call.input(0).size() / each}}};
 }
 
 Input input_of(const Node& node, Tensor x) {
