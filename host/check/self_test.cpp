@@ -17,7 +17,9 @@ struct Form {
         for (const LatheArray& array : step.signature->arrays) dtypes.push_back(array.type.dtype);
     }
 
-    auto operator<=>(const Form&) const = default;
+    bool operator<(const Form& other) const {
+        return std::tie(op, path, dtypes) < std::tie(other.op, other.path, other.dtypes);
+    }
     std::string key() const { return text(op, ' ', join(dtypes), ' ', path); }
 
     // 0 for another op. The same path counts for more than all the dtypes.

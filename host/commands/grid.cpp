@@ -95,14 +95,18 @@ int grid_command(const GridArguments& arguments) {
 
     std::vector<Job> all, jobs;
     std::optional<StartingUp> starting_up(std::in_place);
+    const std::vector<RunRecord> begun = all_runs_in(directory);
+    std::set<std::string> kept_defaults;
     for (const GridRun& run : grid.runs) {
         const bool chosen = arguments.only.empty() ||
                             std::any_of(arguments.only.begin(), arguments.only.end(),
                                         [&](const std::string& pattern) { return matches(pattern, run.name); });
-        all.push_back(plan_job(grid, run, directory, chosen));
+        all.push_back(plan_job(grid, run, directory, begun, chosen));
+        kept_defaults.insert(all.back().kept_defaults.begin(), all.back().kept_defaults.end());
         if (chosen) jobs.push_back(all.back());
     }
     starting_up.reset();
+    if (!kept_defaults.empty()) print(text("keeping ", join(kept_defaults), ", with which this grid began"));
 
     WorkerOptions options{arguments.jobs, arguments.fail_fast, arguments.retry_failed, arguments.no_wait,
                           arguments.json};
@@ -115,7 +119,7 @@ int grid_command(const GridArguments& arguments) {
     if (arguments.frozen) {
         options.plan_again = [&](const Job& job) {
             const size_t index = std::ranges::find(all, job.name, &Job::name) - all.begin();
-            return all[index] = plan_job(grid, grid.runs[index], directory, true);
+            return all[index] = plan_job(grid, grid.runs[index], directory, begun, true);
         };
     }
     const std::vector<RunStatus> statuses = Worker(directory, jobs, options).work();

@@ -73,9 +73,27 @@ Job job_among(const std::vector<RunRecord>& stored, const GridRun& run, const Ex
 
 }  // namespace
 
-Job plan_job(const Grid& grid, const GridRun& run, const fs::path& directory, bool runs_here) {
+std::vector<RunRecord> all_runs_in(const fs::path& directory) {
+    std::vector<RunRecord> found;
+    std::error_code absent;
+    for (const fs::path& folder : {directory, directory / "stale"}) {
+        for (const fs::path& run : fs::directory_iterator(folder, absent)) {
+            if (auto stored = record_in(run)) found.push_back(std::move(*stored));
+        }
+    }
+    return found;
+}
+
+Job plan_job(const Grid& grid, const GridRun& run, const fs::path& directory, const std::vector<RunRecord>& begun,
+             bool runs_here) {
     const std::vector<RunRecord> candidates = stored_runs(directory, run.name);
-    const auto job_of = [&](const Experiment& experiment) { return job_among(candidates, run, experiment, runs_here); };
+    const auto job_of = [&](const Experiment& experiment) {
+        const Strings kept = defaults_kept_by(begun, experiment);
+        Job job = kept.empty() ? job_among(candidates, run, experiment, runs_here)
+                               : job_among(candidates, run, *experiment.with(kept), runs_here);
+        job.kept_defaults = kept;
+        return job;
+    };
     const std::optional<RunRecord> stored = record_in(directory / run.name);
     const Strings rebuilt = stored ? stored->identity.changed_plugins(*grid.registry) : Strings();
     const auto own = grid.own_registry(run);

@@ -3,6 +3,7 @@
 
 #include "grid/grid.hpp"
 #include "grid/status.hpp"
+#include "store/run_record.hpp"
 
 namespace lathe::host {
 
@@ -17,10 +18,16 @@ struct Job {
     double takeover_seconds;
     Libraries libraries;                    // snapshots of the outside ones
     std::string change = "other settings";  // what a stored run of another identity has
+    Strings kept_defaults;
 };
 
-// With the run's own copies of plugins, if the grid allows that and they give the identity that `directory` holds.
-Job plan_job(const Grid& grid, const GridRun& run, const fs::path& directory, bool runs_here);
+// Those that have been set aside too.
+std::vector<RunRecord> all_runs_in(const fs::path& directory);
+
+// With the run's own copies of plugins, if the grid allows that and they give the identity that `directory` holds. It
+// has the defaults with which the runs in `begun` began, so that the seeds of one arm never mix two methods.
+Job plan_job(const Grid& grid, const GridRun& run, const fs::path& directory, const std::vector<RunRecord>& begun,
+             bool runs_here);
 
 // A finished run counts as stopped while the job asks for another evaluation of it.
 RunStatus status_of(const fs::path& directory, const Job& job);

@@ -12,7 +12,21 @@ namespace {
 
 constexpr int format_version = 1;
 
-RunRecord parse(const nlohmann::json& json) {
+// Release 1.0 did not record it. It wrote `step` when it saved, and when it failed.
+int64_t saved_step_of_release_1(const RunRecord& record, const fs::path& run) {
+    int64_t saved = record.step;
+    if (record.state == "failed") {
+        saved = record.launches.back().step;
+        if (fs::exists(run / "experiment.toml")) {
+            Section table("checkpoint", read_experiment(run / "experiment.toml").entries["checkpoint"]);
+            const int64_t every = CheckpointSettings(table.options()).every;
+            if (every > 0) saved = std::max(saved, (record.step - 1) / every * every);
+        }
+    }
+    return saved > 0 ? saved : -1;
+}
+
+RunRecord parse(const nlohmann::json& json, const fs::path& run) {
     RunRecord record{
         .state = json.at("state"),
         .reason = json.at("reason"),
@@ -40,11 +54,9 @@ RunRecord parse(const nlohmann::json& json) {
     }
     record.milestones = json.value("milestones", std::set<int64_t>());
     if (record.launches.empty()) return record;
-    // Release 1.0 recorded neither of these. It wrote `step` when it saved, and when it failed.
-    const Launch& last = record.launches.back();
-    const int64_t saved = record.state == "failed" ? last.step : record.step;
-    record.saved_step = json.value("saved_step", saved > 0 ? saved : -1);
-    record.identity.assume(Identity::micro_batch_key, text(last.layout.micro_batch));
+    record.saved_step =
+        json.contains("saved_step") ? json.at("saved_step").get<int64_t>() : saved_step_of_release_1(record, run);
+    record.identity.assume(Identity::micro_batch_key, text(record.launches.back().layout.micro_batch));
     return record;
 }
 
@@ -56,7 +68,7 @@ std::optional<RunRecord> RunRecord::read(const fs::path& run) {
     return read_json(file, [&](const nlohmann::json& json) {
         require(json.at("format") == format_version, file.string(), " has format ", json.at("format").dump(),
                 ", which needs a newer Lathe");
-        return parse(json);
+        return parse(json, run);
     });
 }
 

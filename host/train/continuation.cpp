@@ -25,15 +25,22 @@ bool agree(const Setting& table, const Setting& stored) {
 
 }  // namespace
 
-Strings settings_kept_by(const RunRecord& stored, const Experiment& asked) {
+Strings defaults_kept_by(std::span<const RunRecord> stored, const Experiment& asked) {
     Strings kept;
-    const Identity::Parts& parts = stored.identity.parts();
     for (const auto& [key, value] : asked.earlier_defaults()) {
-        const std::string type = key.substr(0, key.rfind('.')) + ".type";
-        const bool same_plugin = parts.contains(type) && parts.at(type) == toml_text(*asked.value_of(type));
-        if (same_plugin && !parts.contains(key) && asked.given(key) == nullptr && *asked.value_of(key) != value)
-            kept.push_back(text(key, '=', toml_text(value)));
+        if (asked.given(key) != nullptr || *asked.value_of(key) == value) continue;
+        const std::string type = key.substr(0, key.rfind('.')) + ".type", plugin = toml_text(*asked.value_of(type));
+        const auto is_older = [&, &key = key](const RunRecord& record) {
+            const Identity::Parts& parts = record.identity.parts();
+            return parts.contains(type) && parts.at(type) == plugin && !parts.contains(key);
+        };
+        if (std::ranges::any_of(stored, is_older)) kept.push_back(text(key, '=', toml_text(value)));
     }
+    return kept;
+}
+
+Strings settings_kept_by(const RunRecord& stored, const Experiment& asked) {
+    Strings kept = defaults_kept_by({&stored, 1}, asked);
     // The default micro-batch is a rank's whole share of the batch, which would change with the count of ranks.
     const TrainSettings& train = asked.train;
     if (asked.depends_on_micro_batch() && *asked.value_of(Identity::micro_batch_key) == Value(int64_t{0}) &&

@@ -5,7 +5,9 @@
 
 namespace lathe::host {
 
-// KEY=VALUE for what `asked` leaves to a default that is no longer the stored run's, so that it finishes as it began.
+// KEY=VALUE for what `asked` leaves to a default that has changed since one of these runs began.
+Strings defaults_kept_by(std::span<const RunRecord> stored, const Experiment& asked);
+// The same for one run, and its micro-batch, so that it finishes as it began.
 Strings settings_kept_by(const RunRecord& stored, const Experiment& asked);
 
 // Whether the evaluation after the last step of this resolved experiment gives anything that the run's last did not.

@@ -15,6 +15,13 @@ std::string how_to_allow(const std::string& key) {
     return text("if that is meant, set train.allow_changes = [\"", key, "\"]");
 }
 
+// With or without its step.
+bool names(const fs::path& from, const Parent& parent) {
+    const fs::path given = from.lexically_normal();
+    return given == fs::path(parent.path).lexically_normal() ||
+           given == fs::path(parent.reference()).lexically_normal();
+}
+
 // A key that the run's release lacked was at its default.
 std::string stored_value(const StoredRun& run, const std::string& key, const Value& fallback) {
     const Identity::Parts& parts = run.record.identity.parts();
@@ -49,8 +56,7 @@ std::optional<Fork> Fork::of(const Experiment& experiment, const std::optional<R
     Fork fork;
     if (known) fork.parent = *known;
     // A fork has its own checkpoints from the start, so it outlives its parent.
-    if (from.empty() || (known && from == known->reference() && !fs::exists(fs::path(known->path) / "run.json")))
-        return fork;
+    if (from.empty() || (known && names(from, *known) && !fs::exists(fs::path(known->path) / "run.json"))) return fork;
     const StoredRun run(from);
     // Repeating the command resumes the fork, however far its parent has moved on since.
     if (known && known->identity == run.record.identity.hash() && run.step.value_or(known->step) == known->step)
@@ -81,9 +87,9 @@ OptimizerStarts Fork::optimizer_starts(const std::vector<Variable>& variables) {
 void Fork::check_data(const Experiment& experiment, const Identity& identity) const {
     const Strings changed = identity.changed_keys(run_->record.identity);
     const auto has_changed = [&](const char* key) { return std::ranges::count(changed, key) > 0; };
-    // A fingerprint may cover the split too, so only the content tells other data from the same.
-    const bool knows_content = run_->record.identity.parts().contains(Identity::content_key);
-    const bool other_data = has_changed(knows_content ? Identity::content_key : Identity::fingerprint_key);
+    // Where a source hashes its content apart, its fingerprint may cover the split too, and so proves no other data.
+    const bool other_data = identity.parts().contains(Identity::content_key) ? has_changed(Identity::content_key)
+                                                                             : has_changed(Identity::fingerprint_key);
     if (!other_data && has_changed("data.split") && !is_allowed(experiment, "data.split")) {
         experiment.data.section().reject(
             "split", text("is not the parent's, so the fork could validate on text that it has trained on; ",

@@ -58,9 +58,10 @@ def test_a_muon_run_of_release_1_finishes_unsplit_and_a_new_one_is_another_run(t
     )
     (stopped / "grid").mkdir()
     (stopped / "muon").rename(stopped / "grid/seed-0")
-    (stopped / "grid.toml").write_text('extends = ["muon.toml"]\n[grid.axes]\nseed = [0]\n')
-    assert "stale" not in grid(stopped).stdout
-    assert "skip     seed-0" in grid(stopped).stdout
+    (stopped / "grid.toml").write_text('extends = ["muon.toml"]\n[grid.axes]\nseed = [0, 1]\n')
+    assert "keeping optimizer.split=false" in grid(stopped).stdout
+    assert grid(stopped).stdout.count("skip     seed-") == 2
+    assert record_of(stopped / "grid/seed-1")["settings"]["optimizer.split"] == "false"
     lathe(stopped, "run", "muon.toml", "--out", "new")
     old, new = (stopped / run for run in ("grid/seed-0", "new"))
     assert [tomllib.loads((run / "experiment.toml").read_text())["optimizer"]["split"] for run in (old, new)] == [

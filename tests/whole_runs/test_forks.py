@@ -5,6 +5,7 @@ import shutil
 import numpy
 import pytest
 from commands import (
+    ROOT,
     cut_back,
     flags,
     grid,
@@ -128,6 +129,13 @@ def test_its_experiment_file_reproduces_it_and_resumes_it_without_the_parent(tmp
     cut_back(tmp_path / "run", 5)
     lathe(tmp_path, "run", "run/experiment.toml", "--out", "run")
     assert losses(tmp_path / "run") == expected
+    assert "already finished" in fork(tmp_path, "run", "train.steps=7", "optimizer.lr=0.02", source="./parent").stdout
+
+
+def test_another_split_is_refused_for_a_parent_that_has_no_hash_of_its_content(tmp_path):
+    stopped = shutil.copytree(ROOT / "tests/released/stopped-1.0", tmp_path / "stopped")
+    command = ["run", "megatron.toml", "--from", "megatron", "--out", "fork", *flags("data.split=[1, 1]")]
+    assert "text that it has trained on" in lathe(stopped, *command, status=2).stderr
 
 
 def test_a_grid_of_forks_is_stale_once_they_have_another_parent(tmp_path, parent):

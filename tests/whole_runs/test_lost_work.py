@@ -104,13 +104,14 @@ def test_milestones_outlive_the_setting_that_made_them(tmp_path):
     assert saved_steps(tmp_path / "run") == [1, 2, 5, 7, 11, 12]
 
 
-@pytest.mark.parametrize("recorded", [True, False], ids=["now", "as release 1.0 wrote it"])
-def test_a_run_whose_checkpoints_are_gone_is_refused_and_keeps_its_metrics(tmp_path, recorded):
+@pytest.mark.parametrize("in_release_1", [None, {}, {"state": "failed", "step": 5}], ids=str)
+def test_a_run_whose_checkpoints_are_gone_is_refused_and_keeps_its_metrics(tmp_path, in_release_1):
     run = tmp_path / "run"
-    train(tmp_path, "run", "train.steps=6", "checkpoint.keep_at=[3]")
+    train(tmp_path, "run", "train.steps=6", "checkpoint.every=3")
     cut_back(run, 3)
-    if not recorded:
-        (run / "run.json").write_text(json.dumps({k: v for k, v in record_of(run).items() if k != "saved_step"}))
+    if in_release_1 is not None:
+        record = {key: value for key, value in record_of(run).items() if key != "saved_step"}
+        (run / "run.json").write_text(json.dumps(record | in_release_1))
     shutil.rmtree(run / "checkpoints/step-3")
     assert "saved step 3, and that checkpoint is gone" in train(tmp_path, "run", "train.steps=6", status=2).stderr
     assert logged_steps(run) == 6

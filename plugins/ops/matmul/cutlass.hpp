@@ -23,7 +23,8 @@ struct OuterProducts {
 
 void add_outer_products(const OuterProducts& products, void* stream);
 
-// The same on sm_90, in a build that defines LATHE_HOPPER. The workspace holds each SM's descriptors of the operands.
+// The same for bf16 on sm_90, in a build that defines LATHE_HOPPER. The workspace holds each SM's descriptors of the
+// operands.
 inline constexpr int64_t hopper_workspace = int64_t{256} << 10U;
 void add_outer_products_on_hopper(const OuterProducts& products, void* workspace, void* stream);
 // It makes those descriptors through the driver, and CUTLASS would crash on one that lacks the call.

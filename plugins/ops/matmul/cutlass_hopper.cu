@@ -76,8 +76,7 @@ void run(const OuterProducts& products, void* workspace, cudaStream_t stream) {
 }  // namespace
 
 void add_outer_products_on_hopper(const OuterProducts& products, void* workspace, void* stream) {
-    (products.fp16 ? run<cutlass::half_t> : run<cutlass::bfloat16_t>)(products, workspace,
-                                                                      static_cast<cudaStream_t>(stream));
+    run<cutlass::bfloat16_t>(products, workspace, static_cast<cudaStream_t>(stream));
 }
 
 bool driver_has_tensor_maps() {

@@ -87,7 +87,8 @@ bool suits_cutlass(const Signature& call) {
 
 bool has_hopper_kernel([[maybe_unused]] const Signature& call) {
 #ifdef LATHE_HOPPER
-    return call.settings.get<int64_t>("architecture") == 90 &&
+    // No GPU has run that kernel in fp16, and nothing else can test it.
+    return call.settings.get<int64_t>("architecture") == 90 && call.input(a_input).dtype == bf16 &&
            (!call.settings.get("opened", false) || driver_has_tensor_maps());
 #else
     return false;
