@@ -67,11 +67,7 @@ std::optional<int64_t> ControlGroups::free_memory() const {
 
 void set_thread_defaults() {
     // A thread that spins at a barrier keeps its core from the one that it waits for, once another process is busy.
-    // GNU's runtime still spins briefly, which spares most waits on an idle machine a system call.
-    if (std::getenv("OMP_WAIT_POLICY") == nullptr) {
-        setenv("OMP_WAIT_POLICY", "passive", 0);
-        setenv("GOMP_SPINCOUNT", "1000", 0);
-    }
+    setenv("OMP_WAIT_POLICY", "passive", 0);
     // OpenMP follows the affinity by itself, but knows nothing of a quota.
     const std::optional<int64_t> quota = ControlGroups::own().cores();
     cpu_set_t allowed;
